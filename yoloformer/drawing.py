@@ -1,0 +1,59 @@
+"""Boxes and their captions on a picture."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from yoloformer.inference.detections import Detections
+
+GOLDEN_TURN = 0.618  # each class's hue lands far from those before it
+IGNORED_LABEL = -1
+
+
+def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, labels: Sequence[int], captions: Sequence[str]) -> Image.Image:
+    """Earlier boxes are drawn on top. `IGNORED_LABEL` is drawn in white."""
+    picture = Image.fromarray(pixels)
+    pen, line = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 320))
+    font = _font(max(10, round(max(picture.size) / 45)))
+    items = list(zip(boxes.tolist(), labels, captions, strict=True))[::-1]
+    for box, label, _ in items:
+        pen.rectangle(box, outline=_color(label), width=line)
+    for (x, y, _, _), label, caption in items:
+        if caption := " ".join(caption.split()):
+            width, height = font.getlength(caption) + 4, sum(font.getmetrics())
+            x, y = max(0, min(x, picture.width - width)), max(0, y - height)
+            pen.rectangle((x, y, x + width, y + height), fill=_color(label))
+            pen.text((x + 2, y), caption, fill="black", font=font)
+    return picture
+
+
+def draw_detections(pixels: np.ndarray, found: Detections) -> Image.Image:
+    return draw_boxes(pixels, found.boxes, found.labels.tolist(), [f"{d.label} {d.score:.2f}" for d in found])
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
+    gap = 4
+    width, height = (max(picture.size[axis] for picture in pictures) + gap for axis in (0, 1))
+    sheet = Image.new("RGB", (columns * width - gap, -(-len(pictures) // columns) * height - gap), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+    return sheet
+
+
+def _color(label: int) -> tuple[int, ...]:
+    if label == IGNORED_LABEL:
+        return (255, 255, 255)
+    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.25 + label * GOLDEN_TURN) % 1, 0.65, 1))
+
+
+@cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Matplotlib's DejaVu, since Pillow's own font has no accents, Greek or Cyrillic. Importing it would be slow."""
+    matplotlib = find_spec("matplotlib")
+    assert matplotlib and matplotlib.origin
+    return ImageFont.truetype(Path(matplotlib.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)

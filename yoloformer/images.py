@@ -1,0 +1,104 @@
+"""Image files to and from 8-bit RGB arrays."""
+
+import io
+import warnings
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from yoloformer.errors import UserError
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+MOST_PIXELS = 150_000_000
+PADDING_GREY = 114
+QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+REDUCED_DECODING = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+
+
+class UnreadableImage(Exception):
+    """The bytes are not a whole image."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A user's image file whose header has been read. It can be decoded once."""
+
+    image: Image.Image
+    orientation: int
+
+    @classmethod
+    def open(cls, data: bytes, name: str) -> "Picture":
+        too_large = f"{name} has more than the limit of {MOST_PIXELS // 10**6} megapixels. Cut it into tiles."
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Pillow's own size limit, and odd EXIF
+                image = Image.open(io.BytesIO(data), formats=FORMATS)
+                if image.width * image.height > MOST_PIXELS:
+                    raise UserError(too_large)
+                return cls(image, image.getexif().get(ExifTags.Base.Orientation, 1))
+        except Image.DecompressionBombError:
+            raise UserError(too_large) from None
+        except (OSError, SyntaxError, ValueError) as error:
+            raise UnreadableImage(name) from error
+
+    @property
+    def is_turned(self) -> bool:
+        return self.orientation in range(2, 9)
+
+    @property
+    def is_plain_jpeg(self) -> bool:
+        return self.image.format in ("JPEG", "MPO") and self.image.mode == "RGB" and not self.is_turned
+
+    def size(self, upright: bool = True) -> tuple[int, int]:
+        width, height = self.image.size
+        if self.image.format == "TIFF":  # Pillow turns these by itself
+            return width, height
+        return (height, width) if upright and self.orientation in QUARTER_TURNS else (width, height)
+
+    def pixels(self, upright: bool = True, shrink: float = 1) -> np.ndarray:
+        """(height, width, 3). A JPEG may come out up to `shrink` times smaller, which is quicker."""
+        image = self.image
+        try:
+            image.draft("RGB", (max(1, int(image.width / shrink)), max(1, int(image.height / shrink))))
+            image.load()
+        except (OSError, SyntaxError, ValueError) as error:
+            raise UnreadableImage from error
+        return to_rgb(ImageOps.exif_transpose(image) if upright and self.is_turned else image)
+
+
+def to_rgb(image: Image.Image) -> np.ndarray:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
+        values = np.asarray(image)
+        white = max(float(values.max()), 1.0 if image.mode == "F" else 65535.0)
+        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def decode_stored(data: bytes | memoryview, shrink: float = 1) -> np.ndarray:
+    """Decodes an image of a dataset, at up to `shrink` times smaller than it is stored."""
+    reduced = next((flag for factor, flag in REDUCED_DECODING.items() if factor <= shrink), cv2.IMREAD_COLOR)
+    flags = (reduced & ~cv2.IMREAD_COLOR) | cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    if pixels is None:
+        raise UnreadableImage
+    return pixels
+
+
+def encode_jpeg(pixels: np.ndarray, quality: int = 95) -> bytes:
+    _, encoded = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, quality])
+    return encoded.tobytes()
+
+
+def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
+    # Bilinear sampling is several times quicker, but skips pixels once it shrinks by more than half.
+    method = cv2.INTER_AREA if 2 * width < pixels.shape[1] else cv2.INTER_LINEAR
+    return cv2.resize(pixels, (width, height), interpolation=method)
+
+
+def fitted_size(width: int, height: int, longest_side: int) -> tuple[int, int]:
+    scale = longest_side / max(width, height)
+    return max(1, round(width * scale)), max(1, round(height * scale))

@@ -1,0 +1,45 @@
+"""Shake-shake and DropBlock. Their noise is an input of the network, so that a step can be repeated or split."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+DROP_BLOCK_SIDE = 3
+
+
+class Noise(NamedTuple):
+    shake: Tensor | None = None
+    """(images, blocks, 2, 3): the second branch's weight, forward and backward, in each of a block's gates."""
+    drop: tuple[Tensor, ...] = ()
+    """One (images, 1, height, width) multiplier per head."""
+
+    def rows(self, images: slice) -> "Noise":
+        return Noise(None if self.shake is None else self.shake[images], tuple(mask[images] for mask in self.drop))
+
+    def to(self, device: torch.device) -> "Noise":
+        shake = None if self.shake is None else self.shake.to(device, non_blocking=True)
+        return Noise(shake, tuple(mask.to(device, non_blocking=True) for mask in self.drop))
+
+
+def draw_shake(rng: np.random.Generator, images: int, blocks: int) -> Tensor:
+    return torch.from_numpy(rng.random((images, blocks, 2, 3), dtype=np.float32))
+
+
+def draw_drop_mask(rng: np.random.Generator, images: int, side: int, keep: float) -> Tensor:
+    """Zeroes square blocks of a map, in all channels, and scales the rest up so that each image keeps its mean."""
+    block_rate = 1 - keep ** (1 / DROP_BLOCK_SIDE**2)
+    margin = DROP_BLOCK_SIDE - 1  # blocks may hang over the edge, so that every cell is equally likely to go
+    seeds = torch.from_numpy(rng.random((images, 1, side + margin, side + margin)) < block_rate).float()
+    kept = 1 - functional.max_pool2d(seeds, DROP_BLOCK_SIDE, stride=1)
+    return kept / kept.mean((2, 3), keepdim=True).clamp(min=1 / side**2)
+
+
+def shake(second: Tensor, third: Tensor, weights: Tensor) -> Tensor:
+    """Mixes two branches by `weights[:, 0]`, and their gradients by `weights[:, 1]`; one weight per image and gate."""
+    per_channel = weights.to(second.dtype).repeat_interleave(second.shape[1] // weights.shape[2], dim=2)
+    forward, backward = per_channel[..., None, None].unbind(1)
+    difference = second - third
+    return third + backward * difference + (forward - backward) * difference.detach()

@@ -1,0 +1,85 @@
+"""Named configs, and the merging of one with the user's flags."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from yoloformer.config import AugmentConfig, Config, Settings, flag_of, flatten
+from yoloformer.errors import UserError, nearest
+from yoloformer.storage import Location
+
+NAMED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+DEFAULT = "finetune"
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+def load_config(recipe: str | Location = DEFAULT, overrides: Mapping[str, Any] | None = None) -> Config:
+    """The config of a named recipe or a YAML file, under `overrides`, whose keys are dotted field names."""
+    values = _layered(_read_recipe(recipe), dict(overrides or {}))
+    return validated(Config, values, origin="" if str(recipe) in NAMED else f" (with the recipe {recipe})")
+
+
+def settings_of(kind: type[Settings], prefix: str = "") -> dict[str, FieldInfo]:
+    """Every field that holds a value, under its dotted name."""
+    found: dict[str, FieldInfo] = {}
+    for name, field in kind.model_fields.items():
+        is_section = isinstance(field.default, Settings)
+        found |= settings_of(type(field.default), f"{prefix}{name}.") if is_section else {prefix + name: field}
+    return found
+
+
+def validated(kind: type[SettingsT], values: Mapping[str, Any], origin: str = "") -> SettingsT:
+    """Builds settings from dotted names, and words a mistake in terms of flags."""
+    known = settings_of(kind)
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        if name not in known:
+            raise UserError(f"There is no setting {name!r}{origin}. The nearest are {nearest(name, known)}.")
+        section, _, field = name.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = value
+    try:
+        return kind.model_validate(nested)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        if error["type"] == "value_error":
+            raise UserError(f"{error['ctx']['error']}{origin}.") from None
+        flag = flag_of(".".join(part for part in error["loc"] if isinstance(part, str)))
+        raise UserError(f"{flag} cannot be {error['input']!r}{origin}. {error['msg']}.") from None
+
+
+def _read_yaml(file: Location) -> dict[str, Any]:
+    try:
+        document = yaml.safe_load(file.read_bytes())
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(document, dict):
+        raise UserError(f"{file} must hold lines of the form `name: value`.")
+    return document
+
+
+def _read_recipe(recipe: str | Location) -> dict[str, Any]:
+    file = Location.of(NAMED.get(str(recipe), recipe))
+    if not file.is_file():
+        raise UserError(f"--recipe {recipe} is neither a file nor one of {', '.join(NAMED)}.")
+    values = {name.replace("-", "_"): value for name, value in flatten(_read_yaml(file)).items()}
+    base = values.pop("recipe", None)
+    if base is None:
+        return values
+    if str(base) not in NAMED:
+        raise UserError(f"{file}: `recipe: {base}` must name one of {', '.join(NAMED)}.")
+    return _layered(_read_recipe(base), values)
+
+
+def _layered(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """`top` over `base`, less those settings of `base` that `top` makes meaningless."""
+    displaced: dict[str, Any] = {}
+    if top.get("epochs") or top.get("minutes"):
+        displaced |= {"epochs": None, "minutes": None}
+    if "augment.policy" in top and not AugmentConfig.model_construct(policy=top["augment.policy"]).allows_mosaics:
+        displaced["augment.mosaic"] = None
+    return base | displaced | top

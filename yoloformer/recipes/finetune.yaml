@@ -1,0 +1,7 @@
+# An ImageNet backbone, convolutional transformer blocks on its outputs, and the YOLOv4 neck and head.
+min_epochs: 15
+min_steps: 600
+model:
+  size: nano
+  attention: sh
+  backbone: mobilenetv3_large_100.ra_in1k
