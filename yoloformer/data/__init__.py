@@ -1,0 +1,1 @@
+"""Building datasets, and turning them into training batches."""

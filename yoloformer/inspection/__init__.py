@@ -1,0 +1,1 @@
+"""Showing what a dataset holds, and what is wrong with it."""
