@@ -1,0 +1,73 @@
+"""Joining a Ray cluster or starting one on this machine, and checking that work can be placed on it."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from pipelines.placement import on_a_cluster
+
+if not on_a_cluster():
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # read on import; binds a local Ray to loopback
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+import pipelines
+from yoloformer.cores import available_cores
+from yoloformer.errors import UserError
+from yoloformer.storage import Location
+
+# Ray puts the user's folder first on its workers' import path, where `pipelines` may be something else.
+ray.cloudpickle.register_pickle_by_value(pipelines)
+
+
+@contextmanager
+def connected(least_cpus: int = 1) -> Iterator[None]:
+    """Ray's CPUs are only bookkeeping, so a local cluster claims `least_cpus` even if the machine has fewer."""
+    if ray.is_initialized():
+        yield
+        return
+    if on_a_cluster():
+        ray.init(logging_level=logging.ERROR, log_to_driver=False)
+    else:
+        ray.init(
+            address="local",
+            num_cpus=max(available_cores(), least_cpus),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def working_nodes(resource: str = "CPU") -> list[dict]:
+    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
+
+
+def require_visible(files: Sequence[Location], nodes: list[dict]) -> None:
+    """Refuses a file that one of `nodes` cannot see."""
+    look = ray.remote(num_cpus=0)(_first_unreachable)
+    asked = [
+        look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(files)
+        for node in nodes
+    ]
+    for node, problem in zip(nodes, ray.get(asked), strict=True):
+        if problem:
+            raise UserError(
+                f"The node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) cannot reach {problem}. "
+                "Use a folder that every node mounts, or an object store for which every node has credentials."
+            )
+
+
+def _first_unreachable(files: Sequence[Location]) -> str | None:
+    for file in files:
+        try:
+            if not file.exists():
+                return str(file)
+        except OSError as error:
+            return f"{file} ({error})"
+    return None

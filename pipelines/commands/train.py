@@ -1,0 +1,69 @@
+"""`yoloformer train`."""
+
+import argparse
+
+import psutil
+
+from pipelines.prepare import prepare
+from pipelines.train import check, train
+from yoloformer import recipes
+from yoloformer.commands.flags import add_settings, given_settings
+from yoloformer.config import Config, Placement
+from yoloformer.data.build import STAGING
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.manifest import PrepareOptions, is_dataset
+from yoloformer.errors import ExitCode, UserError
+from yoloformer.inspection.summary import show_summary
+from yoloformer.model.files import WEIGHTS_NAME
+from yoloformer.storage import Location
+from yoloformer.terminal import say, short, suggest
+from yoloformer.training.run import SOURCE_DATASET, Result
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s DATASET --out RUN [--recipe NAME|FILE] [settings]"
+    parser.epilog = "Defaults in brackets are those of the scratch recipe."
+    parser.add_argument("dataset", metavar="DATASET", help="a prepared dataset, or a source to prepare first")
+    parser.add_argument("--out", required=True, metavar="RUN", help="repeat the command to resume it")
+    parser.add_argument(
+        "--recipe",
+        default=recipes.DEFAULT,
+        metavar="NAME|FILE",
+        help=f"{', '.join(recipes.NAMED)} or a YAML file; flags override it [{recipes.DEFAULT}]",
+    )
+    add_settings(parser, Placement, "placement (may change on resume)")
+    add_settings(parser, Config, "run")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = recipes.load_config(arguments.recipe, given_settings(arguments, Config))
+    placement = recipes.validated(Placement, given_settings(arguments, Placement))
+    data, out = Location.of(arguments.dataset), Location.of(arguments.out)
+    if not data.exists():
+        raise UserError(f"{data} does not exist. Give a prepared dataset, or a folder of labelled images.")
+    check(config, placement, out)
+    if data.is_file() or not (is_dataset(data) or (data / STAGING).exists()):
+        options = PrepareOptions(image_size=config.image_size, mosaics=1 if config.augment.allows_mosaics else 0)
+        dataset = prepare([data], out / SOURCE_DATASET, options)
+        show_summary(dataset.manifest, with_classes=False)
+    else:
+        dataset = Dataset.open(data)
+    result = train(dataset, out, config, placement, started=psutil.Process().create_time())
+    if result.status == "finished":
+        show_scores(result, dataset, out)
+        suggest("eval", dataset.location, "--model", out, *([] if result.scores else ["--split", "train"]))
+        return ExitCode.OK
+    say(result.message or f"Stopped after step {result.step:,}. Run the same command to resume.")
+    return ExitCode.DIVERGED if result.status == "diverged" else ExitCode.INTERRUPTED
+
+
+def show_scores(result: Result, dataset: Dataset, out: Location) -> None:
+    chosen = f"step {result.best_step:,}, the best on {result.chosen_on}" if result.chosen_on else "the last step"
+    say(f"Saved {short(out / WEIGHTS_NAME)}, from {chosen}.")
+    for split, scores in result.scores.items():
+        inflated = ", inflated: the best epoch was chosen on it" if split == result.chosen_on == "test" else ""
+        say(
+            f"{split} mAP50 {scores['voc']:.4f} ({scores['voc07']:.4f} at 11 points, {scores['images']:,} images{inflated})"
+        )
+        for note in dataset.manifest.near_copy_notes(split):
+            say(f"Note: {note}")

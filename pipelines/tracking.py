@@ -1,0 +1,126 @@
+"""Mirroring a run's folder into MLflow. Syncing again sends only what MLflow lacks."""
+
+import os
+import re
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+# MLflow's defaults retry one call for four minutes. The next sync is the retry.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "15")
+os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from pipelines.tracker import sqlite_file
+from yoloformer.errors import UserError, without_credentials
+from yoloformer.model.files import WEIGHTS_NAME
+from yoloformer.training.run import Launch, Result, Run, Tracking
+
+STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
+ROWS_TAG = "yoloformer.mirrored_rows"
+METRICS_PER_CALL = 900
+LONGEST_NAME = 200
+
+
+class Mirror:
+    def __init__(self, run: Run, uri: str) -> None:
+        launch = run.read(Launch)
+        if launch is None:
+            raise UserError(f"{run.location} is not a run. Give the --out folder of `yoloformer train`.")
+        self.run, self.launch = run, launch
+        if database := sqlite_file(uri):
+            database.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{database}.lock"):  # processes that create one store at once crash
+                self._connect(uri, artifacts=(database.parent / "mlartifacts").as_uri())
+        else:
+            self._connect(uri, artifacts=None)
+
+    def _connect(self, uri: str, artifacts: str | None) -> None:
+        self.client = MlflowClient(uri)
+        tracking = self.run.read(Tracking)
+        if tracking is None or not self._holds(tracking.run_id):
+            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "yoloformer")
+            experiment = self.client.get_experiment_by_name(name)
+            experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(name, artifacts)
+            created = self.client.create_run(experiment_id, run_name=self.run.location.name)
+            tracking = Tracking(uri=without_credentials(uri), experiment_id=experiment_id, run_id=created.info.run_id)
+            self.run.write(tracking)
+        self.run_id = tracking.run_id
+        tags = {
+            "dataset": self.launch.dataset,
+            "dataset.fingerprint": self.launch.fingerprint,
+            "code.version": self.launch.code,
+            "run.folder": str(self.run.location),
+            **{f"placement.{name}": value for name, value in self.launch.placement.flattened().items()},
+        }
+        self.client.log_batch(
+            self.run_id,
+            params=[Param(name, str(value)) for name, value in self.run.config().flattened().items()],
+            tags=[RunTag(name, str(value)) for name, value in tags.items()],
+        )
+        self.client.update_run(self.run_id, "RUNNING")
+        self.rows_sent = int(self.client.get_run(self.run_id).data.tags.get(ROWS_TAG, 0))
+
+    def _holds(self, run_id: str) -> bool:
+        try:
+            return self.client.get_run(run_id).info.lifecycle_stage == "active"
+        except MlflowException as error:
+            if error.error_code == "RESOURCE_DOES_NOT_EXIST":
+                return False
+            raise
+
+    def send_metrics(self) -> None:
+        """A resumed run makes the rows after its checkpoint again, and those that were sent stand."""
+        rows = self.run.metrics()
+        metrics = [metric for row in rows[self.rows_sent :] for metric in _metrics(row)]
+        for start in range(0, len(metrics), METRICS_PER_CALL):
+            self.client.log_batch(self.run_id, metrics[start : start + METRICS_PER_CALL])
+        if metrics:
+            self.client.set_tag(self.run_id, ROWS_TAG, len(rows))
+            self.rows_sent = len(rows)
+
+    def close(self) -> None:
+        """Sends the rest. A run without a result was killed."""
+        self.send_metrics()
+        result = self.run.read(Result)
+        if result:
+            result.mlflow_run_id = self.run_id
+            self.run.write(result)
+            self._send_outcome(result)
+        self.client.set_terminated(self.run_id, STATUSES[result.status] if result else "KILLED")
+
+    def _send_outcome(self, result: Result) -> None:
+        if result.message:
+            self.client.set_tag(self.run_id, "mlflow.note.content", result.message)
+        if result.chosen_on == "test":
+            self.client.set_tag(self.run_id, "warning", "best epoch chosen on the test split")
+        if result.chosen_on:
+            best = result.scores[result.chosen_on]["voc"]
+            self.client.log_metric(self.run_id, f"{result.chosen_on}/best_mAP50", best, step=result.best_step)
+        with tempfile.TemporaryDirectory() as folder:
+            for name in ("config.yaml", "result.json", WEIGHTS_NAME):
+                if (self.run.location / name).is_file():
+                    (Path(folder) / name).write_bytes((self.run.location / name).read_bytes())
+            self.client.log_artifacts(self.run_id, folder)
+
+
+def _metrics(row: dict[str, Any]) -> list[Metric]:
+    return [
+        Metric(metric_name(name), value, round(row["time"] * 1000), row["step"])
+        for name, value in row.items()
+        if name not in ("step", "time")
+    ]
+
+
+def metric_name(name: str) -> str:
+    """MLflow allows few characters, and reads names as paths. A digest keeps `C#` apart from `C+`."""
+    *prefix, last = name.split("/", 2)
+    safe = re.sub(r"[^\w\- ]", "_", last)[:LONGEST_NAME]
+    return "/".join([*prefix, safe if safe == last else f"{safe}-{zlib.crc32(last.encode()):08x}"])

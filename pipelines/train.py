@@ -1,0 +1,126 @@
+"""The driver of a run: it checks, claims and starts the run, places its workers, and follows them."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from pipelines.placement import on_a_cluster, require_lasting
+from pipelines.progress import following
+from pipelines.tracker import Tracker, tracking_uri
+from yoloformer.config import Config, Placement
+from yoloformer.cores import available_cores
+from yoloformer.data.dataset import Dataset
+from yoloformer.errors import UserError, without_credentials
+from yoloformer.storage import Location
+from yoloformer.terminal import say, short
+from yoloformer.training import requirements
+from yoloformer.training.run import Job, Launch, Result, Run
+
+
+def check(config: Config, placement: Placement, out: Location) -> None:
+    """Whatever can be refused without the dataset."""
+    require_lasting(out, "--out")
+    requirements.check_settings(config, placement)
+    Run(out).require_same(config)
+    if not Run(out).config_file.exists():
+        requirements.check_starting_weights(config)
+    if placement.mlflow:
+        tracking_uri(out)
+
+
+def train(
+    dataset: Dataset, out: Location, config: Config, placement: Placement, started: float | None = None
+) -> Result:
+    """Starts or resumes the run at `out`, or does nothing if it is done. `--minutes` counts from `started`."""
+    started, run = started or time.time(), Run(out)
+    check(config, placement, out)
+    requirements.check_dataset(config, dataset)
+    run.require_same(config, dataset)
+    if (result := run.read(Result)) and result.status in ("finished", "diverged"):
+        say(f"{short(out)} has already {result.status}.")
+        return result
+    with ExitStack() as stack:
+        tracker = Tracker(run, tracking_uri(out)) if placement.mlflow else None
+        if tracker:
+            stack.callback(tracker.close)
+        work = _engine(placement, stack)
+        launch, first_step = _begin(run, config, dataset, placement)
+        if tracker:
+            tracker.start()
+            if config.minutes:
+                tracker.wait_until_quiet()
+        job = Job(config, placement, dataset, run, launch.id, started)
+        try:
+            with _stopping_on_signals(run, launch) as stop, following(job, first_step):
+                work(job, stop)
+        except Exception as error:
+            if _owns(run, launch):
+                run.write(Result(status="failed", launch=launch.id, message=without_credentials(str(error))))
+            raise
+    if not _owns(run, launch):
+        return Result(status="interrupted", launch=launch.id, message=f"A newer launch has taken over {short(out)}.")
+    return run.read(Result) or Result(status="interrupted", launch=launch.id)
+
+
+def _engine(placement: Placement, stack: ExitStack) -> Callable[[Job, threading.Event], None]:
+    """Refuses a device or a number of workers that is not to be had."""
+    if placement.engine == "ray" or (placement.engine == "auto" and (placement.workers[1] > 1 or on_a_cluster())):
+        from pipelines import capacity, cluster, ray_train
+
+        stack.enter_context(cluster.connected(least_cpus=placement.workers[1] * (placement.threads or 1)))
+        request = capacity.worker_request(placement)
+        capacity.require_room(request)
+        return lambda job, stop: ray_train.train_on_ray(job, request, stop)
+    from yoloformer.devices import find_device
+    from yoloformer.training import loop
+    from yoloformer.training.team import Team
+
+    team = Team(find_device(placement.device), placement.threads or available_cores())
+    return lambda job, stop: loop.train(job, team, stop.is_set)
+
+
+def _begin(run: Run, config: Config, dataset: Dataset, placement: Placement) -> tuple[Launch, int]:
+    """Claims the run, and makes sure that it has a checkpoint. Returns that checkpoint's step too."""
+    from yoloformer.training.checkpoints import Checkpoints
+    from yoloformer.training.start import first_checkpoint
+
+    checkpoints = Checkpoints(run.location)
+    if not run.is_stillborn and (latest := checkpoints.latest()):
+        say(f"Resuming {short(run.location)} from step {latest.progress.step:,}.")
+        return run.claim(config, dataset, placement), latest.progress.step
+    if any(checkpoints.steps()):
+        raise UserError(f"Every checkpoint in {checkpoints.folder} is damaged. Restore one, or choose another --out.")
+    first, notes = first_checkpoint(config, dataset)  # before the claim: a failed download leaves no folder behind
+    for note in notes:
+        say(note)
+    launch = run.claim(config, dataset, placement)
+    checkpoints.save(first)
+    return launch, 0
+
+
+def _owns(run: Run, launch: Launch) -> bool:
+    current = run.read(Launch)
+    return current is not None and current.id == launch.id
+
+
+@contextmanager
+def _stopping_on_signals(run: Run, launch: Launch) -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM asks the workers to save and stop. A second one does not wait for them."""
+    stop = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+        if _owns(run, launch):
+            run.write(launch.model_copy(update={"stop": True}))
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

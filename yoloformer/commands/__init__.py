@@ -1,0 +1,1 @@
+"""The commands that need neither Ray nor MLflow."""

@@ -1,0 +1,125 @@
+"""Reading detections that were saved earlier: `detections.jsonl`, or COCO's results JSON."""
+
+import codecs
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from yoloformer.data.classes import match_classes
+from yoloformer.data.manifest import Manifest
+from yoloformer.data.schema import Box, Row
+from yoloformer.errors import UserError
+from yoloformer.inference.detections import Detections
+from yoloformer.sources.coco import Id, decode_json, id_key
+from yoloformer.sources.listing import as_posix, comparable, stem_of
+from yoloformer.storage import Location
+
+
+class Found(Struct):
+    label: str
+    score: float
+    box: Box
+
+
+class Line(Struct):
+    image: str
+    detections: list[Found]
+
+
+class CocoResult(Struct):
+    image_id: Id
+    category_id: Id
+    bbox: Box
+    score: float
+
+
+def read_detections(
+    file: Location, rows: Sequence[Row], manifest: Manifest, split: str
+) -> tuple[list[Detections], list[str]]:
+    """The detections of each row, and a note on whatever in the file did not match the split."""
+    if not file.is_file():
+        raise UserError(f"--detections {file} is not a file. Give a detections.jsonl or a COCO results JSON.")
+    data = file.read_bytes()
+    is_coco = data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+    entries = list(_coco_entries(data, file, rows, manifest, split) if is_coco else _jsonl_entries(data, file, rows))
+    by_row = {index: found for index, found in entries if index is not None}
+    if entries and not by_row:
+        raise UserError(f"No image of {file} is in the {split} split. Choose the right one with --split.")
+    names = sorted({item.label for found in by_row.values() for item in found})
+    labels = match_classes(names, manifest.classes)
+    if names and max(labels) < 0:
+        raise UserError(f"No class of {file} ({', '.join(names[:5])}) is a class of the dataset.")
+    notes = []
+    if outside := len(entries) - len(by_row):
+        notes.append(f"{outside} images of {file.name} are not in the {split} split, and were left out.")
+    if absent := len(rows) - len(by_row):
+        notes.append(f"{absent} images of the {split} split are not in {file.name}, and count as having no detections.")
+    if unknown := [name for name, label in zip(names, labels, strict=True) if label < 0]:
+        notes.append(f"Detections of classes that the dataset lacks were left out: {', '.join(unknown)}.")
+    position = {name: index for index, name in enumerate(names)}
+    results = []
+    for index, row in enumerate(rows):
+        found = by_row.get(index, [])
+        boxes, scores = np.array([item.box for item in found]).reshape(-1, 4), np.array([item.score for item in found])
+        if not (np.isfinite(boxes).all() and np.isfinite(scores).all() and (boxes[:, 2:] >= boxes[:, :2]).all()):
+            raise UserError(f"{file}: a detection of {row.name} is not a box of x0, y0, x1, y1 with a finite score.")
+        own = np.array([position[item.label] for item in found], np.int64)
+        detections = Detections(boxes, scores, own, names, row.original_width, row.original_height)
+        results.append(detections.relabelled(manifest.classes, labels))
+    return results, notes
+
+
+Entry = tuple[int | None, list[Found]]
+"""The index of an image's row, if it has one, and its detections."""
+
+
+def _jsonl_entries(data: bytes, file: Location, rows: Sequence[Row]) -> Iterator[Entry]:
+    by_stem, seen = _indexes([comparable(row.name) for row in rows]), set()
+    for number, text in enumerate(data.splitlines(), 1):
+        if not text.strip():
+            continue
+        line = decode_json(text, Line, f"{file}, line {number}", "a line of detections.jsonl")
+        stem = stem_of(as_posix(line.image))
+        index = _only(by_stem.get(comparable(stem), []), rows, f"{file}, line {number}: the name {stem}")
+        if index is not None and index in seen:
+            raise UserError(f"{file}, line {number}: an earlier line also has an image named {stem}. Keep one.")
+        seen.add(index)
+        yield index, line.detections
+
+
+def _coco_entries(data: bytes, file: Location, rows: Sequence[Row], manifest: Manifest, split: str) -> Iterator[Entry]:
+    names: dict[str, dict[str, str]] = {}
+    for source in manifest.sources:
+        # A val split that `prepare` made came from the train file.
+        if table := source.category_ids.get(split) or source.category_ids.get("train"):
+            names[source.name] = {id_key(json.loads(identity)): name for identity, name in table.items()}
+    if not any(row.image_id for row in rows):
+        raise UserError(f"{file} names images by COCO ids, and the {split} split has none. Use a detections.jsonl.")
+    by_id = _indexes([row.image_id and id_key(json.loads(row.image_id)) for row in rows])
+    by_image = defaultdict(list)
+    for result in decode_json(data, list[CocoResult], file, "a COCO results file"):
+        by_image[id_key(result.image_id)].append(result)
+    for image, results in by_image.items():
+        index, found = _only(by_id.get(image, []), rows, f"{file}: the image_id {image}"), []
+        for result in results if index is not None else []:
+            (x, y, width, height), category = result.bbox, id_key(result.category_id)
+            name = names[rows[index or 0].source].get(category, f"category_id {category}")
+            found.append(Found(name, result.score, (x, y, x + width, y + height)))
+        yield index, found
+
+
+def _indexes(keys: Sequence[str | None]) -> dict[str | None, list[int]]:
+    indexes = defaultdict(list)
+    for index, key in enumerate(keys):
+        indexes[key].append(index)
+    return indexes
+
+
+def _only(indexes: list[int], rows: Sequence[Row], subject: str) -> int | None:
+    if len(indexes) > 1:
+        first, second = (rows[index].key for index in indexes[:2])
+        raise UserError(f"{subject} is ambiguous: it fits {first} and {second}. Score with --model instead.")
+    return indexes[0] if indexes else None

@@ -1,0 +1,32 @@
+"""From the score of every anchor box and class to a short list of detections."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import batched_nms
+
+LEAST_CAP = 300
+CANDIDATES_PER_DETECTION = 8
+
+
+def detection_cap(most_boxes: int) -> int:
+    """The most detections per image, for data whose fullest image has `most_boxes` objects."""
+    return max(LEAST_CAP, 2 * most_boxes)
+
+
+def select(
+    boxes: Tensor, scores: Tensor, confidence: float, nms_iou: float, cap: int
+) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+    """Each image's boxes, scores and labels after per-class NMS, best first.
+
+    `boxes` is (images, rows, 4) and `scores` is (images, rows, classes). One box may be found as several classes.
+    """
+    classes = scores.shape[2]
+    top, index = scores.flatten(1).topk(min(cap * CANDIDATES_PER_DETECTION, scores[0].numel()), 1, sorted=False)
+    candidates = boxes.gather(1, (index // classes).unsqueeze(2).expand(-1, -1, 4))
+    selected = []
+    for box, score, label in zip(candidates.cpu(), top.cpu(), (index % classes).cpu(), strict=True):
+        likely = torch.nonzero(score >= confidence).squeeze(1)
+        kept = likely[batched_nms(box[likely], score[likely], label[likely], nms_iou)[:cap]]
+        selected.append((box[kept].double().numpy(), score[kept].double().numpy(), label[kept].numpy()))
+    return selected

@@ -1,0 +1,34 @@
+"""What a run needs of its data and settings. These checks need no PyTorch, so a refusal comes at once."""
+
+from yoloformer.config import Config, Placement
+from yoloformer.data.dataset import Dataset
+from yoloformer.errors import UserError
+from yoloformer.storage import Location
+
+
+def check_settings(config: Config, placement: Placement) -> None:
+    if placement.workers[1] > config.chunk_size:
+        flag = "--norm-batch" if config.norm_batch else "--batch-size"
+        raise UserError(
+            f"{placement.workers[1]} workers cannot share {config.chunk_size} images. Raise {flag}, or lower --workers."
+        )
+
+
+def check_starting_weights(config: Config) -> None:
+    for flag, path in (("--init", config.init), ("--model.backbone-weights", config.model.backbone_weights)):
+        if path and not Location.of(path).exists():
+            raise UserError(f"{flag} {Location.of(path)} does not exist.")
+
+
+def check_dataset(config: Config, dataset: Dataset) -> None:
+    train = dataset.manifest.splits["train"]
+    if train.boxes == train.crowd:
+        raise UserError(f"{dataset.location} has no training box. `yoloformer inspect` shows what was dropped.")
+    if config.augment.mosaic and not dataset.size("mosaic"):
+        raise UserError(
+            f"This run uses mosaics, and {dataset.location} has none. "
+            "Prepare it again with --mosaics 1 --replace, or train with --augment.mosaic 0."
+        )
+    if config.validation.split == "test" and not dataset.size("test"):
+        raise UserError(f"--validation.split test: {dataset.location} has no test split.")
+    dataset.check_shards()

@@ -1,0 +1,190 @@
+"""A run's folder: the loop's only output, and the only thing that a driver or a tracker needs to read."""
+
+import json
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+import yoloformer
+from yoloformer.config import Config, Placement, differences
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.shards import checksum
+from yoloformer.errors import UserError, without_credentials
+from yoloformer.recipes import load_config
+from yoloformer.storage import Location
+
+FORMAT_VERSION = 1
+SOURCE_DATASET = "dataset"
+
+
+class Launch(BaseModel):
+    """Names the one launch that may write to the run. An older launch stops when it finds another id here."""
+
+    version: int = FORMAT_VERSION
+    id: str
+    dataset: str
+    fingerprint: str
+    code: str
+    placement: Placement
+    stop: bool = False
+
+
+class Plan(BaseModel):
+    """What is decided once, by a timing or by the hardware, and must hold when the run is resumed."""
+
+    total_steps: int
+    device: str
+    precision: str
+    compile: bool
+
+
+class Heartbeat(BaseModel):
+    launch: str
+    step: int
+    total_steps: int
+    steps_per_epoch: int
+    workers: int
+    device: str
+    precision: str
+
+
+class Result(BaseModel):
+    version: int = FORMAT_VERSION
+    status: Literal["finished", "interrupted", "diverged", "failed"]
+    launch: str
+    message: str = ""
+    step: int = 0
+    seconds: float = 0
+    best_step: int | None = None
+    chosen_on: str | None = None
+    """The split that picked the weights. None if they are the last."""
+    scores: dict[str, dict[str, Any]] = {}
+    mlflow_run_id: str | None = None
+
+
+class Tracking(BaseModel):
+    """Where the run is mirrored."""
+
+    uri: str
+    experiment_id: str
+    run_id: str
+
+
+Document = TypeVar("Document", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Run:
+    location: Location
+
+    def read(self, kind: type[Document]) -> Document | None:
+        file = self._file_of(kind)
+        try:
+            return kind.model_validate_json(file.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValidationError:
+            raise UserError(f"{file} is damaged, or from a newer yoloformer. Restore it, or upgrade.") from None
+
+    def write(self, document: BaseModel) -> None:
+        self._file_of(type(document)).write_bytes(document.model_dump_json(indent=1).encode())
+
+    def remove(self, kind: type[BaseModel]) -> None:
+        self._file_of(kind).remove()
+
+    @property
+    def config_file(self) -> Location:
+        return self.location / "config.yaml"
+
+    def config(self) -> Config:
+        return load_config(self.config_file)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        try:
+            return [json.loads(line) for line in (self.location / "metrics.jsonl").read_bytes().splitlines()]
+        except FileNotFoundError:
+            return []
+
+    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        """Whole each time: object stores cannot append, and a resumed run drops the rows after its checkpoint."""
+        (self.location / "metrics.jsonl").write_bytes("".join(json.dumps(row) + "\n" for row in rows).encode())
+
+    def require_same(self, config: Config, dataset: Dataset | None = None) -> None:
+        """Refuses a folder that holds another run, or anything that is not a run."""
+        if self.location.is_file():
+            raise UserError(f"--out {self.location} is a file. Give a new folder.")
+        if (launch := self.read(Launch)) is None:
+            if any(e.base_name != SOURCE_DATASET and e.base_name[0] != "." for e in self.location.entries()):
+                raise UserError(f"--out {self.location} is not a run, and is not empty. Give a new folder.")
+            return
+        if launch.version > FORMAT_VERSION:
+            raise UserError(f"{self.location} was written by a newer yoloformer. Upgrade to resume it.")
+        if self.is_stillborn:
+            return
+        changes = []
+        if self.config_file.is_file():
+            changes = differences(self.config().flattened(), _shareable(config).flattened())
+        if dataset and launch.fingerprint != dataset.manifest.fingerprint:
+            changes.append(f"its data, from {launch.dataset}, differs from what {dataset.location} holds now")
+        if changes:
+            raise UserError(f"{self.location} holds another run: {'; '.join(changes)}. Choose another --out.")
+
+    @property
+    def is_stillborn(self) -> bool:
+        """Whether it failed before its first step, so that other settings may be tried in the same folder."""
+        result = self.read(Result)
+        saved = [entry.base_name for entry in (self.location / "checkpoints").entries()]
+        return result is not None and result.status == "failed" and saved in ([], ["step-00000000"])
+
+    def claim(self, config: Config, dataset: Dataset, placement: Placement) -> Launch:
+        if self.is_stillborn:
+            (self.location / "checkpoints").remove()
+            self.remove(Plan)
+            self.remove(Tracking)
+        launch = Launch(
+            id=uuid.uuid4().hex,
+            dataset=str(dataset.location),
+            fingerprint=dataset.manifest.fingerprint,
+            code=code_version(),
+            placement=placement,
+        )
+        self.write(launch)
+        self.remove(Result)
+        self.config_file.write_bytes(yaml.safe_dump(_shareable(config).model_dump(), sort_keys=False).encode())
+        return launch
+
+    def _file_of(self, kind: type[BaseModel]) -> Location:
+        return self.location / f"{kind.__name__.lower()}.json"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a driver hands to every worker."""
+
+    config: Config
+    placement: Placement
+    dataset: Dataset
+    run: Run
+    launch: str
+    started: float
+    """When the command began, on the wall clock."""
+
+    @property
+    def seconds_left(self) -> float:
+        return (self.config.minutes or 0) * 60 - (time.time() - self.started)
+
+
+def _shareable(config: Config) -> Config:
+    return Config.model_validate_json(without_credentials(config.model_dump_json(indent=0)))
+
+
+def code_version() -> str:
+    """The release, and a digest of the source that also tells apart uncommitted changes and uploads without git."""
+    package = Path(yoloformer.__file__).parent
+    source = b"".join(file.read_bytes() for file in sorted(package.rglob("*.py")))
+    return f"{yoloformer.__version__}+{checksum(source)[:10]}"
