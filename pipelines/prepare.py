@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import cv2
 
-from pipelines.placement import on_a_cluster, require_lasting
+from pipelines.placement import on_a_cluster
 from yoloformer.cores import available_cores
 from yoloformer.data.build import STAGING, build_dataset, existing_dataset
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.manifest import PrepareOptions
 from yoloformer.data.survey import Survey, survey
-from yoloformer.storage import Location
+from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import console, progress_bar, say, short
 
 T = TypeVar("T")

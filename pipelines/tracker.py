@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pipelines.placement import on_a_cluster, require_lasting
+from pipelines.placement import on_a_cluster
 from yoloformer.errors import UserError, without_credentials
-from yoloformer.storage import Location
+from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import command_line, say
 from yoloformer.training.run import Run, Tracking
 

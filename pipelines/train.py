@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from pipelines.placement import on_a_cluster, require_lasting
+from pipelines.placement import on_a_cluster
 from pipelines.progress import following
 from pipelines.tracker import Tracker, tracking_uri
 from yoloformer.config import Config, Placement
 from yoloformer.cores import available_cores
 from yoloformer.data.dataset import Dataset
 from yoloformer.errors import UserError, without_credentials
-from yoloformer.storage import Location
+from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import say, short
 from yoloformer.training import requirements
 from yoloformer.training.run import Job, Launch, Result, Run

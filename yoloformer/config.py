@@ -114,7 +114,7 @@ class LossConfig(Settings):
     """Most positives per box under the dynamic assigner."""
     box: NonNegative = 2.0
     """Weight of the GIoU loss."""
-    objectness: NonNegative = 1.0
+    objectness: NonNegative = 4.0
     """Weight of the focal objectness loss."""
     classes: NonNegative = 1.0
     """Weight of the class cross-entropy."""
@@ -131,11 +131,11 @@ class LossConfig(Settings):
 class OptimizerConfig(Settings):
     name: Literal["muon", "adamw", "sgd"] = "muon"
     """muon uses Muon on the kernels and AdamW on the rest."""
-    lr: NonNegative = 0.002
+    lr: NonNegative = 0.004
     """Peak learning rate of SGD or AdamW."""
     muon_lr: NonNegative = 0.015
     """Peak learning rate of Muon."""
-    backbone_lr_scale: NonNegative = 0.1
+    backbone_lr_scale: NonNegative = 0.05
     """A timm backbone learns at this share of the rate, and never under Muon."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """Momentum of SGD and Muon, and AdamW's first beta."""

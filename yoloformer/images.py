@@ -14,7 +14,12 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 MOST_PIXELS = 150_000_000
 PADDING_GREY = 114
-QUARTER_TURNS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
+UNDO_QUARTER_TURN = {  # by the EXIF orientations that swap width and height
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_90,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_270,
+}
 REDUCED_DECODING = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
 
 
@@ -53,9 +58,13 @@ class Picture:
 
     def size(self, upright: bool = True) -> tuple[int, int]:
         width, height = self.image.size
-        if self.image.format == "TIFF":  # Pillow turns these by itself
-            return width, height
-        return (height, width) if upright and self.orientation in QUARTER_TURNS else (width, height)
+        swapped = self.orientation in UNDO_QUARTER_TURN and upright != self._turns_itself
+        return (height, width) if swapped else (width, height)
+
+    @property
+    def _turns_itself(self) -> bool:
+        """Pillow hands out a TIFF upright, and any other format as it is stored."""
+        return self.image.format == "TIFF"
 
     def pixels(self, upright: bool = True, shrink: float = 1) -> np.ndarray:
         """(height, width, 3). A JPEG may come out up to `shrink` times smaller, which is quicker."""
@@ -65,7 +74,11 @@ class Picture:
             image.load()
         except (OSError, SyntaxError, ValueError) as error:
             raise UnreadableImage from error
-        return to_rgb(ImageOps.exif_transpose(image) if upright and self.is_turned else image)
+        if self.is_turned and upright:
+            image = ImageOps.exif_transpose(image)
+        elif self.orientation in UNDO_QUARTER_TURN and self._turns_itself:
+            image = image.transpose(UNDO_QUARTER_TURN[self.orientation])
+        return to_rgb(image)
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
 
+import platformdirs
 import pyarrow as pa
 from pyarrow import fs
 
 from yoloformer.errors import UserError, without_credentials
+
+UPLOADED_FOLDER = re.compile(r".*/runtime_resources/working_dir_files/")
 
 
 @dataclass(frozen=True)
@@ -123,3 +127,17 @@ class Location:
         """Deletes this file or folder, if it is there."""
         with suppress(FileNotFoundError):
             (self.filesystem.delete_file if self.is_file() else self.filesystem.delete_dir)(self.path)
+
+
+def require_lasting(place: Location, flag: str) -> None:
+    """A Ray job runs in an uploaded copy of the working folder, which Ray deletes afterwards."""
+    if place.is_local and UPLOADED_FOLDER.match(Path(place.path).resolve().as_posix()):
+        raise UserError(
+            f"{flag} {place} is in the job's temporary folder, and would vanish with it. "
+            "Give an absolute path on shared storage, or a URI such as s3://bucket/name."
+        )
+
+
+def cache_root() -> Path:
+    """Holds only what can be made again."""
+    return Path(os.environ.get("YOLOFORMER_CACHE") or platformdirs.user_cache_dir("yoloformer"))

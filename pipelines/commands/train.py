@@ -49,21 +49,21 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         dataset = Dataset.open(data)
     result = train(dataset, out, config, placement, started=psutil.Process().create_time())
-    if result.status == "finished":
-        show_scores(result, dataset, out)
+    if not (code := show_outcome(result, dataset, out)):
         suggest("eval", dataset.location, "--model", out, *([] if result.scores else ["--split", "train"]))
-        return ExitCode.OK
-    say(result.message or f"Stopped after step {result.step:,}. Run the same command to resume.")
-    return ExitCode.DIVERGED if result.status == "diverged" else ExitCode.INTERRUPTED
+    return code
 
 
-def show_scores(result: Result, dataset: Dataset, out: Location) -> None:
+def show_outcome(result: Result, dataset: Dataset, out: Location) -> ExitCode:
+    if result.status != "finished":
+        say(result.message or f"Stopped after step {result.step:,}. Run the same command to resume.")
+        return ExitCode.DIVERGED if result.status == "diverged" else ExitCode.INTERRUPTED
     chosen = f"step {result.best_step:,}, the best on {result.chosen_on}" if result.chosen_on else "the last step"
     say(f"Saved {short(out / WEIGHTS_NAME)}, from {chosen}.")
     for split, scores in result.scores.items():
-        inflated = ", inflated: the best epoch was chosen on it" if split == result.chosen_on == "test" else ""
-        say(
-            f"{split} mAP50 {scores['voc']:.4f} ({scores['voc07']:.4f} at 11 points, {scores['images']:,} images{inflated})"
-        )
+        inflated = "; inflated, since it chose the epoch" if split == result.chosen_on == "test" else ""
+        details = f"{scores['voc07']:.4f} at 11 points, {scores['images']:,} images{inflated}"
+        say(f"{split} mAP50 {scores['voc']:.4f} ({details})")
         for note in dataset.manifest.near_copy_notes(split):
             say(f"Note: {note}")
+    return ExitCode.OK

@@ -1,6 +1,5 @@
 """Reading a prepared dataset: its labels from the shards, and its images at random through a cache on this node."""
 
-import os
 import shutil
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -10,23 +9,18 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import pyarrow as pa
 from filelock import FileLock
 from pyarrow import parquet
 
 from yoloformer.data.manifest import Manifest, Shard, read_manifest
-from yoloformer.data.schema import LABEL_COLUMNS, SCHEMA, Row
+from yoloformer.data.schema import LABEL_COLUMNS, SCHEMA, Row, key_of
 from yoloformer.data.shards import checksum
 from yoloformer.errors import UserError
-from yoloformer.storage import Location
+from yoloformer.storage import Location, cache_root
 
 DOWNLOADS_AT_ONCE = 4
 SAMPLED_SHARDS = 16  # train is shuffled, so its first shards are a fair sample
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("YOLOFORMER_CACHE") or platformdirs.user_cache_dir("yoloformer")) / "shards"
 
 
 @dataclass(frozen=True)
@@ -67,6 +61,12 @@ class Dataset:
         ]
         return np.concatenate([np.empty((0, 2)), *sizes])
 
+    def keys_in(self, shard: Shard) -> list[str]:
+        """Without reading the shard's images."""
+        file = self.location / shard.file
+        with file.filesystem.open_input_file(file.path) as stream:
+            return [key_of(**row) for row in parquet.ParquetFile(stream).read(["source", "path"]).to_pylist()]
+
     def read_shard(self, shard: Shard, columns: list[str] | None = None) -> pa.Table:
         try:
             data = (self.location / shard.file).read_bytes()
@@ -79,12 +79,12 @@ class Dataset:
     def cached(self, *splits: str) -> list["CachedSplit"]:
         """Copies what this node lacks of `splits` into its cache."""
         shards = [self.manifest.splits[split].shards for split in splits]
-        cache_folder().mkdir(parents=True, exist_ok=True)
+        (cache_root() / "shards").mkdir(parents=True, exist_ok=True)
         absent = [shard for part in shards for shard in part if not _is_cached(shard)]
-        needed, free = sum(shard.bytes for shard in absent), shutil.disk_usage(cache_folder()).free
+        needed, free = sum(shard.bytes for shard in absent), shutil.disk_usage(cache_root()).free
         if needed > free:
             raise UserError(
-                f"{cache_folder()} has {free / 1e9:.1f} GB free, and {self.location} needs {needed / 1e9:.1f} GB "
+                f"{cache_root()} has {free / 1e9:.1f} GB free, and {self.location} needs {needed / 1e9:.1f} GB "
                 "there. Free some space, or set YOLOFORMER_CACHE to a folder on a larger disk."
             )
         with ThreadPool(DOWNLOADS_AT_ONCE) as pool:
@@ -106,7 +106,7 @@ class Dataset:
 
 
 def _cache_file(shard: Shard) -> Path:
-    return cache_folder() / f"{shard.checksum}.arrow"
+    return cache_root() / "shards" / f"{shard.checksum}.arrow"
 
 
 def _is_cached(shard: Shard) -> bool:

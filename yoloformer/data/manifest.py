@@ -19,7 +19,7 @@ PARTS = ("train", "val", "test", "mosaic")
 class PrepareOptions(Settings):
     classes: str | None = None
     """voc, all, or a list such as cat,dog. Needed when the sources label different classes."""
-    rename: dict[str, str] = {}
+    rename: dict[str, str] = Field(default_factory=dict)
     """Gives a class another name. Several classes may be given the same one."""
     mosaics: Annotated[float, Field(ge=0, le=20)] = 1
     """Mosaics to make per training image."""

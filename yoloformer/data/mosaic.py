@@ -10,7 +10,7 @@ from yoloformer.data.schema import Row
 
 WINDOW = 64  # images decoded at a time; each is then used in several mosaics
 CENTRE_RANGE = (0.3, 0.7)
-SCALE_RANGE = (0.5, 1.0)  # of a tile's longest side, against the mosaic's
+SCALE_RANGE = (0.75, 1.25)  # of a tile's longest side, against the mosaic's
 QUALITY = 90
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from yoloformer import images
 from yoloformer.data.classes import ClassPlan
 from yoloformer.data.copies import perceptual_hashes
-from yoloformer.data.schema import Box, Row
+from yoloformer.data.schema import Box, Row, key_of
 from yoloformer.findings import Cause, Findings
 from yoloformer.sources.listing import stem_of
 from yoloformer.sources.record import Record, Split
@@ -47,7 +47,7 @@ class ScanTask:
     def __call__(self) -> tuple[list[Scanned], Findings]:
         findings, scanned = Findings(), []
         for record in msgspec.msgpack.decode(self.packed_records, type=list[Record]):
-            key = f"{self.source}/{record.path}"
+            key = key_of(self.source, record.path)
             kept = sum(item.name in self.plan.label_of for item in record.objects)
             findings.add(Cause.OTHER_CLASS, key, len(record.objects) - kept)
             if record.split == "train" and record.objects and not kept:

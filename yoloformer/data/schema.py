@@ -30,6 +30,10 @@ LABEL_COLUMNS = [name for name in SCHEMA.names if name != "image"]
 Box = tuple[float, float, float, float]
 
 
+def key_of(source: str, path: str) -> str:
+    return f"{source}/{path}"
+
+
 @dataclass
 class Row:
     name: str
@@ -54,7 +58,7 @@ class Row:
 
     @property
     def key(self) -> str:
-        return f"{self.source}/{self.path}"
+        return key_of(self.source, self.path)
 
     @property
     def box_array(self) -> np.ndarray:

@@ -10,6 +10,7 @@ import xxhash
 
 from yoloformer.data.classes import ClassPlan, plan_classes
 from yoloformer.data.manifest import PrepareOptions, SourceSummary
+from yoloformer.data.schema import key_of
 from yoloformer.errors import UserError
 from yoloformer.findings import Cause, Findings
 from yoloformer.sources import open_sources
@@ -110,6 +111,6 @@ def _read(source: Source, train_only: bool) -> SurveyedSource:
     signature.update(msgspec.msgpack.encode(source.classes))
     surveyed.signature = signature.hexdigest()
     for finding in findings.values():
-        finding.files = [f"{source.name}/{file}" for file in finding.files]
+        finding.files = [key_of(source.name, file) for file in finding.files]
     surveyed.findings = findings
     return surveyed

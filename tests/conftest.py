@@ -1,0 +1,105 @@
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from files import SHAPES, write_voc
+
+from pipelines import demo_data
+from yoloformer.__main__ import main
+from yoloformer.data.build import build_dataset
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.manifest import PrepareOptions
+from yoloformer.data.survey import survey
+from yoloformer.storage import Location
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    ray_folder = tempfile.mkdtemp(prefix="ray")  # short, since Ray keeps sockets in it
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLOFORMER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RAY_TMPDIR", ray_folder)
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+    shutil.rmtree(ray_folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("YOLOFORMER_TEST_DATA")
+    if not folder:
+        pytest.skip("set YOLOFORMER_TEST_DATA to a folder of the public samples (see docs/development.md)")
+    return Path(folder).resolve()
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        """Exit code 2, with one message that holds all of `words`."""
+        assert self.code == 2, self.out
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err
+        assert all(str(word) in self.err for word in words), self.err
+        return True
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        return Outcome(code, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def prepared(cli, tmp_path):
+    """Runs `prepare` without mosaics or a val split, unless the flags ask for them."""
+
+    def prepare(*arguments):
+        out = Path(tempfile.mkdtemp(dir=tmp_path))
+        outcome = cli("prepare", "--mosaics", 0, "--val-fraction", 0, *arguments, "--out", out)
+        assert outcome.code == 0, outcome.err
+        return Dataset.open(out)
+
+    return prepare
+
+
+def build(source, out, **options):
+    out = Location.of(out)
+    return Dataset(out, build_dataset(survey([Location.of(source)], [], PrepareOptions(**options)), out))
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A dataset of drawn shapes: 27 training images, 3 for val and 5 for test."""
+    source, rng = tmp_path_factory.mktemp("shapes"), np.random.default_rng(0)
+    for number in range(35):
+        scene = demo_data.draw_scene(SHAPES, rng)
+        objects = [(name, (x0 + 1, y0 + 1, x1, y1)) for name, (x0, y0, x1, y1) in scene.objects]
+        split = "test" if number < 5 else "train"
+        write_voc(source / split, f"{number}", objects, image=scene.jpeg, size=(scene.width, scene.height))
+    return build(source, tmp_path_factory.mktemp("dataset"), image_size=96)
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    from pipelines import cluster
+
+    with cluster.connected(least_cpus=8):
+        yield

@@ -1,0 +1,83 @@
+"""The config decides the gradient, and the number of workers does not."""
+
+import pytest
+import torch
+from conftest import build
+from files import CAT, write_voc
+from test_training import assert_same_tensors, losses, run_at
+
+from pipelines.train import train
+from yoloformer.config import Placement
+from yoloformer.data.loader import TrainingChunks
+from yoloformer.recipes import load_config
+from yoloformer.storage import Location
+from yoloformer.training.checkpoints import Checkpoints
+from yoloformer.training.run import Result
+from yoloformer.training.start import first_checkpoint
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+
+SETTINGS = {
+    "image_size": 64,
+    "batch_size": 10,
+    "norm_batch": 5,
+    "epochs": 2,
+    "model.attention": "mhmb",
+    "regularizer.shake_shake": True,
+    "regularizer.dropblock": True,
+    "regularizer.dropblock_keep": 0.7,
+    "optimizer.name": "sgd",
+    "optimizer.average": 0.5,
+    "augment.mosaic": 0.2,
+}
+
+
+@pytest.fixture(scope="module")
+def sparse(tmp_path_factory):
+    """Half of the images have no box, and val has five."""
+    source = tmp_path_factory.mktemp("sparse")
+    for number in range(25):
+        write_voc(source / ("val" if number < 5 else "train"), f"{number}", [CAT] * (number % 2))
+    return build(source, tmp_path_factory.mktemp("dataset"), image_size=64)
+
+
+def train_from_random_weights(dataset, out, config, workers):
+    """Every weight is randomized, since a branch that starts at zero would hide a fault in it."""
+    placement = Placement(workers=workers, device="cpu", precision="float64", mlflow=False, threads=1)
+    first, _ = first_checkpoint(config, dataset)
+    generator = torch.Generator().manual_seed(0)
+    for name, tensor in first.state["network"].items():
+        if name.endswith(("weight", "bias")):
+            tensor += 0.05 * torch.randn(tensor.shape, generator=generator)
+    run_at(out).claim(config, dataset, placement)
+    Checkpoints(Location.of(out)).save(first)
+    assert train(dataset, Location.of(out), config, placement).status == "finished"
+    return first.state["network"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "team_sizes"),
+    [(SETTINGS, (2, 3)), (SETTINGS | {"model.backbone": "mobilenetv3_small_050", "model.attention": "mb"}, (2,))],
+    ids=["darknet", "timm"],
+)
+def test_more_workers_give_the_same_weights_as_one(sparse, tmp_path, monkeypatch, settings, team_sizes):
+    monkeypatch.setattr("yoloformer.training.start._load_imagenet_weights", lambda *_: None)
+    config = load_config("scratch", settings)
+    start = train_from_random_weights(sparse, tmp_path / "1", config, 1)
+    end = Checkpoints(Location.of(tmp_path / "1")).latest().state["network"]
+    assert (end["neck.pooling.before.0.conv.weight"] - start["neck.pooling.before.0.conv.weight"]).abs().max() > 1e-6
+    for workers in team_sizes:
+        shares = [TrainingChunks.of(config, sparse, 4, 5, rank, workers) for rank in range(workers)]
+        boxes = [[len(share[chunk].targets.boxes) for share in shares] for chunk in range(8)]
+        assert any(min(counts) == 0 < max(counts) for counts in boxes), "some worker must go without boxes"
+        train_from_random_weights(sparse, tmp_path / f"{workers}", config, workers)
+        assert_same_tensors(tmp_path / "1", tmp_path / f"{workers}", rtol=1e-8, atol=1e-9)
+        assert losses(tmp_path / f"{workers}") == pytest.approx(losses(tmp_path / "1"), rel=1e-9)
+        scores = [run_at(tmp_path / name).read(Result).scores["val"] for name in ("1", f"{workers}")]
+        assert scores[0] == scores[1] and scores[1]["images"] == 5
+
+
+def test_a_request_that_cannot_fit_is_refused_before_the_run_is_made(sparse, tmp_path, cli):
+    command = ("train", sparse.location, "--out", tmp_path / "run", "--recipe", "scratch", "--mlflow", "false")
+    assert cli(*command, "--workers", 3, "--threads", 512, "--device", "cpu").refused("can hold 0 workers")
+    assert not (tmp_path / "run").exists()
