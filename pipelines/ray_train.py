@@ -10,6 +10,7 @@ from multiprocessing.pool import ThreadPool
 import ray
 import ray.train
 from ray.train.torch import TorchTrainer, get_device
+from ray.train.v2.api.config import ScalingConfig
 
 from pipelines import cluster
 from pipelines.capacity import Request, require_room
@@ -55,7 +56,7 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
 
 def _fit(job: Job, request: Request) -> None:
     fewest, most = request.workers
-    scaling = ray.train.ScalingConfig(
+    scaling = ScalingConfig(
         num_workers=fewest if fewest == most else (fewest, most),
         use_gpu=request.gpu,
         resources_per_worker=request.resources,

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     uri, launch, mirror = tracking_uri(folder.location), folder.read(Launch), None
     if arguments.follow:
         ended = threading.Event()
-        threading.Thread(target=lambda: (sys.stdin.readline(), ended.set()), daemon=True).start()
+        threading.Thread(target=_wait_for_the_driver, args=(ended,), daemon=True).start()
         while not ended.is_set():
             with suppress(Exception):  # whatever an outage raises, the next round sends what this one missed
                 mirror = mirror or Mirror(folder, uri)
@@ -45,3 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"MLflow at {uri} did not take the run: {error.message[:200]}") from None
     if tracking := folder.read(Tracking):
         say(f"MLflow: {how_to_open(tracking)}")
+
+
+def _wait_for_the_driver(ended: threading.Event) -> None:
+    sys.stdin.readline()
+    ended.set()

@@ -99,7 +99,12 @@ def _show(report: dict[str, Any]) -> None:
         [name, score["boxes"], figure(score["voc"], "no true box"), figure(score["voc07"], "left out")]
         for name, score in report["classes"].items()
     ]
-    mean = [f"mAP{at}", sum(row[1] for row in rows), figure(report["voc"], ""), figure(report["voc07"], "")]
+    mean = [
+        f"mAP{at}",
+        sum(s["boxes"] for s in report["classes"].values()),
+        figure(report["voc"], ""),
+        figure(report["voc07"], ""),
+    ]
     show_table(["Class", "Boxes", f"AP{at} area", f"AP{at} 11-point"], [*rows, mean])
     for names in (coco.FIGURES[:6], coco.FIGURES[6:]):
         say("COCO  " + "  ".join(f"{name} {figure(report['coco'][name], 'n/a')}" for name in names))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from yoloformer.data.boxes import area
 from yoloformer.devices import find_device
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE, Detections
 from yoloformer.inference.letterbox import letterbox
@@ -44,5 +45,5 @@ class Detector:
             fits, select(predictions.boxes, scores, confidence, blueprint.nms_iou, cap), strict=True
         ):
             found = Detections(fit.to_image(boxes), score, labels, blueprint.classes, fit.width, fit.height)
-            results.append(found.where((found.boxes[:, 2:] > found.boxes[:, :2]).all(1)))  # not those in the padding
+            results.append(found.where(area(found.boxes) > 0))  # not those in the padding
         return results

@@ -45,9 +45,10 @@ def describe_box_sizes(shares: np.ndarray, image_size: int) -> BoxSizes:
 def _chart(sizes: np.ndarray, anchors: dict[str, np.ndarray], image_size: int) -> str:
     figure = Figure(figsize=(5.2, 4.6), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log")
-    axes.scatter(*sizes[:MOST_POINTS].T, s=6, alpha=0.25, linewidths=0, color="#2b6cb0", label="boxes")
+    shown = sizes[:MOST_POINTS]
+    axes.scatter(shown[:, 0], shown[:, 1], s=6, alpha=0.25, linewidths=0, color="#2b6cb0", label="boxes")
     for (name, boxes), marker, color in zip(anchors.items(), "ox", ("#dd6b20", "#4a5568"), strict=True):
-        axes.scatter(*boxes.T, s=45, marker=marker, color=color, label=f"{name} anchors")
+        axes.scatter(boxes[:, 0], boxes[:, 1], s=45, marker=marker, color=color, label=f"{name} anchors")
     axes.set(xlabel=f"Width at --image-size {image_size}, px", ylabel="Height, px")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ScalarFormatter())

@@ -33,7 +33,8 @@ def sample_rows(dataset: Dataset, split: str) -> list[Row]:
 
 def rows_by_key(dataset: Dataset, keys: Iterable[str]) -> dict[str, Row]:
     """Reads only the key columns of the shards that hold none of them."""
-    wanted, found = set(keys), {}
+    wanted = set(keys)
+    found: dict[str, Row] = {}
     for split in ("test", "val", "train"):
         for shard in dataset.manifest.splits[split].shards:
             if here := [index for index, key in enumerate(dataset.keys_in(shard) if wanted else []) if key in wanted]:

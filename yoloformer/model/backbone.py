@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -135,7 +136,7 @@ class TimmBackbone(nn.Module):
         ]
 
 
-def _timm_features(name: str, pretrained: bool, file: str | None = None) -> nn.Module:
+def _timm_features(name: str, pretrained: bool, file: str | None = None) -> Any:
     import timm  # takes a second, which only this backbone should pay
 
     if not timm.is_model(name):  # also keeps out hub addresses, which a weights file could otherwise name

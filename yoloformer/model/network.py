@@ -40,7 +40,7 @@ class YoloFormer(nn.Module):
         )
         self.neck = Neck(size.output_widths, config.upsample)
         self.head = Head(size.output_widths, len(blueprint.classes), torch.tensor(blueprint.anchors), config.decoding)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, noise: Noise = Noise()) -> Predictions:  # noqa: B008
         """`images` is (images, height, width, 3) RGB bytes, with sides that are multiples of 32."""

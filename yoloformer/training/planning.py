@@ -47,7 +47,7 @@ def choose_arithmetic(job: Job, team: Team, saved: Plan | None) -> tuple[str, bo
         saved = None
     precision: str = placement.precision
     if precision == "auto":
-        precision = saved.precision if saved else _quickest_precision(job.config, team.device)
+        precision = saved.precision if saved else quickest_precision(job.config, team.device)
     if precision == "float64" and device == "mps":
         raise UserError("--precision float64 does not run on MPS. Add --device cpu.")
     can_compile = precision != "float64" and device != "mps" and _has_compiler()
@@ -58,7 +58,7 @@ def choose_arithmetic(job: Job, team: Team, saved: Plan | None) -> tuple[str, bo
     return precision, can_compile and (saved.compile if saved else _worth_compiling(job, team))
 
 
-def _quickest_precision(config: Config, device: torch.device) -> str:
+def quickest_precision(config: Config, device: torch.device) -> str:
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
     # Without the instructions bfloat16 is far slower, and depthwise backbones gain nothing from it.

@@ -1,0 +1,37 @@
+"""Test scores and wall-clock times of short runs, through the command line. Name cases to run only those."""
+
+import json
+import sys
+
+from benchmarks.common import sample, workspace, yoloformer
+
+CASES = {
+    "bccd": ("bccd", 320, ("--recipe", "scratch", "--epochs", 10)),
+    "minutes": ("bccd", 320, ("--recipe", "scratch", "--minutes", 2.5)),
+    "voc": ("voc2007-256", 256, ("--recipe", "finetune", "--epochs", 5)),
+    "demo": None,
+}
+
+
+def main() -> None:
+    with workspace() as folder:
+        for name in sys.argv[1:] or CASES:
+            data, run = folder / name / "dataset", folder / name / "run"
+            if case := CASES[name]:
+                source, size, flags = case
+                seconds = yoloformer("prepare", sample(source), "--out", data).seconds
+                training = yoloformer("train", data, "--out", run, "--image-size", size, *flags)
+                timing = f"prepare {seconds:.1f} s, train {training.seconds:.1f} s"
+            else:
+                timing = f"in all {yoloformer('demo', '--out', folder / name).seconds:.1f} s"
+            scores = json.loads(yoloformer("eval", data, "--model", run, "--json").output)
+            plan = json.loads((run / "plan.json").read_text())
+            print(
+                f"{name}: test mAP50 {scores['voc']:.4f} (11-point {scores['voc07']:.4f}), "
+                f"COCO AP {scores['coco']['AP']:.4f}; {timing}; {plan}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

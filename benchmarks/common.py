@@ -1,0 +1,68 @@
+"""Finding the sample data, naming the machine, and measuring a command."""
+
+import os
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from yoloformer.cores import available_cores
+
+
+def sample(name: str = "") -> Path:
+    if not os.environ.get("YOLOFORMER_TEST_DATA"):
+        sys.exit("Set YOLOFORMER_TEST_DATA to a folder of the public samples; see docs/development.md.")
+    return Path(os.environ["YOLOFORMER_TEST_DATA"]).resolve() / name
+
+
+def machine() -> str:
+    with suppress(OSError, IndexError):
+        info = Path("/proc/cpuinfo").read_text()
+        extensions = [flag for flag in ("avx2", "avx512f", "avx512_bf16") if flag in info]
+        return f"{re.findall(r'model name.*: (.*)', info)[0]}, {available_cores()} cores, {' '.join(extensions)}"
+    return f"{platform.processor()}, {available_cores()} cores"
+
+
+@contextmanager
+def workspace() -> Iterator[Path]:
+    """A temporary folder, which also holds the shard cache."""
+    print(machine(), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["YOLOFORMER_CACHE"] = f"{folder}/cache"
+        yield Path(folder)
+
+
+@dataclass
+class Measured:
+    seconds: float
+    megabytes: float
+    """Peak anonymous memory of the process itself, less its children."""
+    output: str
+
+
+def python(*arguments: object) -> Measured:
+    with tempfile.TemporaryFile("w+") as output:
+        start, peak = time.perf_counter(), 0
+        process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output)
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_info()
+                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+        output.seek(0)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args, output.read())
+        return Measured(seconds, peak / 1e6, output.read())
+
+
+def yoloformer(*arguments: object) -> Measured:
+    return python("-m", "yoloformer", *arguments)

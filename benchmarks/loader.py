@@ -1,0 +1,73 @@
+"""Training images a second on one core, against Ultralytics' training loader with its default augmentation.
+
+Usage: python -m benchmarks.loader PYTHON, where PYTHON belongs to an environment that has Ultralytics.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from benchmarks.common import sample, workspace, yoloformer
+from tests.files import write
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.loader import TrainingChunks
+from yoloformer.recipes import load_config
+
+SIZE, BATCH, IMAGES_PER_ROUND, ROUNDS = 512, 16, 160, 9
+COPIES = 10  # the peer keeps its last 128 decoded images, which would otherwise be the whole sample
+POLICIES = {
+    "basic, all mosaics (like the peer's)": {"augment.mosaic": 1},
+    "basic, half mosaics (the default)": {},
+    "randaugment, all mosaics": {"augment.mosaic": 1, "augment.policy": "randaugment", "augment.keep_colors": False},
+    "augmix, all mosaics": {"augment.mosaic": 1, "augment.policy": "augmix", "augment.keep_colors": False},
+}
+
+
+def write_for_the_peer(dataset: Dataset, folder: Path) -> Path:
+    for row in dataset.rows("train"):
+        low, high = np.hsplit(row.box_array / ([row.width, row.height] * 2), 2)
+        lines = np.column_stack([row.labels, (low + high) / 2, high - low]).tolist()
+        for copy in range(COPIES):
+            write(folder / f"images/{row.name}-{copy}.jpg", row.image)
+            write(folder / f"labels/{row.name}-{copy}.txt", "\n".join(" ".join(map(str, line)) for line in lines))
+    return folder / "images"
+
+
+def main() -> None:
+    with workspace() as folder:
+        yoloformer("prepare", sample("voc-sample"), "--out", folder / "data", "--val-fraction", 0, "--mosaics", COPIES)
+        dataset = Dataset.open(folder / "data")
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        cv2.setNumThreads(0)
+        torch.set_num_threads(1)
+        arguments = (write_for_the_peer(dataset, folder), SIZE, len(dataset.manifest.classes), BATCH)
+        command = [sys.argv[1], Path(__file__).with_name("peer_loader.py"), *map(str, arguments)]
+        ours = {
+            name: TrainingChunks.of(load_config("scratch", {"image_size": SIZE, **settings}), dataset, 10**6, 0)
+            for name, settings in POLICIES.items()
+        }
+        seconds: dict[str, list[float]] = {name: [] for name in ("Ultralytics", *ours)}
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+            assert peer.stdin and peer.stdout
+            for turn in range(1 + ROUNDS):  # in turns, so that all meet the same machine; the first is a warm-up
+                print(IMAGES_PER_ROUND, file=peer.stdin, flush=True)
+                seconds["Ultralytics"].append(float(next(t for t in peer.stdout if t.startswith("seconds")).split()[1]))
+                for name, chunks in ours.items():
+                    start = time.perf_counter()
+                    for step in range(IMAGES_PER_ROUND // BATCH):
+                        chunks[turn * IMAGES_PER_ROUND + step]
+                    seconds[name].append(time.perf_counter() - start)
+    rates = {name: IMAGES_PER_ROUND / statistics.median(values[1:]) for name, values in seconds.items()}
+    for name, rate in rates.items():
+        print(f"{name:38} {1000 / rate:5.2f} ms  {rate:4.0f} images/s  {rate / rates['Ultralytics']:.2f}x")
+
+
+if __name__ == "__main__":
+    main()
