@@ -1,4 +1,4 @@
-"""Run by `loader.py` in the peer's own environment. Answers each line of input with the seconds for that many images."""
+"""Run by `loader.py` in the peer's own environment. Answers a number of images with the seconds they take."""
 
 import sys
 import time

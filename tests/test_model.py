@@ -109,8 +109,8 @@ def test_one_exponential_mish_is_mish():
     x = torch.cat([torch.linspace(-30, 30, 1001), torch.tensor([-1e30, 1e4])]).requires_grad_()
     expected = nn.functional.mish(x)
     expected.sum().backward()
-    torch.testing.assert_close(mish._value(x), expected)
-    torch.testing.assert_close(mish._gradient(torch.ones_like(x), x), x.grad)
+    torch.testing.assert_close(mish.value(x), expected)
+    torch.testing.assert_close(mish.gradient(torch.ones_like(x), x), x.grad)
 
 
 def test_kmeans_fits_better_than_darknet_and_survives_one_box():

@@ -110,7 +110,7 @@ class RegularizerConfig(Settings):
 class LossConfig(Settings):
     assigner: Literal["dynamic", "best_anchor"] = "dynamic"
     """Several positives per box, chosen by the predictions, or the one anchor of highest IoU."""
-    positives: Annotated[int, Field(ge=1, le=36)] = 8
+    positives: Annotated[int, Field(ge=1, le=36)] = 5
     """Most positives per box under the dynamic assigner."""
     box: NonNegative = 2.0
     """Weight of the GIoU loss."""

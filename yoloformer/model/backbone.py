@@ -20,6 +20,8 @@ class Size:
     stem: int
     """Width of the first layer. Each stage doubles it."""
     blocks: tuple[int, ...]
+    plain_stages: int
+    """The first stages keep YOLOv4's blocks: attention on their large, narrow maps costs more than it earns."""
 
     @property
     def output_widths(self) -> list[int]:
@@ -27,10 +29,10 @@ class Size:
 
 
 SIZES = {
-    "nano": Size(8, (1, 1, 1, 1, 1)),
-    "small": Size(16, (1, 1, 2, 2, 1)),
-    "medium": Size(24, (1, 2, 4, 4, 2)),
-    "paper": Size(32, (1, 2, 8, 8, 4)),
+    "nano": Size(8, (1, 1, 1, 1, 1), plain_stages=2),
+    "small": Size(16, (1, 1, 2, 2, 1), plain_stages=2),
+    "medium": Size(24, (1, 2, 4, 4, 2), plain_stages=2),
+    "paper": Size(32, (1, 2, 8, 8, 4), plain_stages=0),
 }
 
 
@@ -81,7 +83,8 @@ class CSPDarknet(nn.Module):
         self.stages = nn.ModuleList()
         for index, blocks in enumerate(size.blocks):
             width = size.stem * 2 ** (index + 1)
-            self.stages.append(Stage(width, width // 2 if index else width, blocks, attention))
+            spec = attention if index >= size.plain_stages else None
+            self.stages.append(Stage(width, width // 2 if index else width, blocks, spec))
 
     def forward(self, images: Tensor, shake: Tensor | None = None) -> list[Tensor]:
         x, shake_weights, outputs = self.stem(images), _per_block(shake), []

@@ -12,7 +12,7 @@ class ConvUnit(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
         self.norm = nn.BatchNorm2d(outputs)
-        self.activation = nn.LeakyReLU(0.1, inplace=True) if leaky else Mish()
+        self.activation: nn.Module = nn.LeakyReLU(0.1, inplace=True) if leaky else Mish()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.norm(self.conv(x)))

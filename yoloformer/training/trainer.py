@@ -12,10 +12,9 @@ from yoloformer.config import Config
 from yoloformer.data.loader import Chunk
 from yoloformer.model.head import Predictions
 from yoloformer.model.loss import LOSS_NAMES, detection_loss
-from yoloformer.model.mish import compile_mish
 from yoloformer.model.network import Blueprint, YoloFormer
+from yoloformer.training.norm import compile_norms_with_mish, synchronize_norms
 from yoloformer.training.optimizers import Optimizers
-from yoloformer.training.sync_norm import synchronize_norms
 from yoloformer.training.team import Team
 
 LONGEST_AVERAGE = 10_000  # steps
@@ -50,9 +49,9 @@ class Trainer:
         self.clean_statistics = [buffer.clone() for buffer in self.statistics]
 
     def compile(self) -> None:
-        """The whole network on a GPU. On a CPU that would take minutes, and Mish alone gives most of the gain."""
+        """The whole network on a GPU. On a CPU that would take minutes, and norm and Mish give most of the gain."""
         if self.team.device.type == "cpu":
-            compile_mish(self.network, self.dtype)
+            compile_norms_with_mish(self.network, self.team, self.dtype)
         else:
             self.forward = torch.compile(self.network, dynamic=False)
 
