@@ -23,6 +23,13 @@ class Request:
     def resources(self) -> Resources:
         return {"CPU": self.cpus, "GPU": 1} if self.gpu else {"CPU": self.cpus}
 
+    def __str__(self) -> str:
+        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}" + (" and a GPU" if self.gpu else "")
+
+    def nodes(self) -> list[dict]:
+        """Those that could hold a worker now."""
+        return [node for node in working_nodes() if self.room_on([node["Resources"]])]
+
     def room_on(self, nodes: list[Resources]) -> int:
         return sum(int(min(node.get(name, 0) // need for name, need in self.resources.items())) for node in nodes)
 
@@ -42,9 +49,9 @@ def possible_nodes() -> list[Resources]:
     return grown or present_nodes()
 
 
-def worker_request(placement: Placement) -> Request:
+def worker_request(placement: Placement, nodes: list[Resources] | None = None) -> Request:
     """Judged by the whole cluster, since the node that runs the driver often has no GPU."""
-    nodes = possible_nodes()
+    nodes = nodes or possible_nodes()
     gpu_nodes = [node for node in nodes if node.get("GPU")]
     if placement.device == "cuda" and not gpu_nodes:
         raise UserError("--device cuda: the Ray cluster has no GPU, and cannot add one. Use --device cpu.")
@@ -59,9 +66,8 @@ def worker_request(placement: Placement) -> Request:
 
 def require_room(request: Request) -> None:
     """Refuses a request that would wait for ever."""
-    each = f"{request.cpus} CPUs" + (" and a GPU" if request.gpu else "")
     if (room := request.room_on(possible_nodes())) < request.workers[0]:
         raise UserError(
-            f"The Ray cluster can hold {room} workers of {each}, and --workers asks for {request.workers[0]}. "
+            f"The Ray cluster can hold {room} workers of {request}, and --workers asks for {request.workers[0]}. "
             "Lower --workers or --threads, or add nodes and run the same command again."
         )

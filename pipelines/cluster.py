@@ -21,6 +21,8 @@ from yoloformer.storage import Location
 # Ray puts the user's folder first on its workers' import path, where `pipelines` may be something else.
 ray.cloudpickle.register_pickle_by_value(pipelines)
 
+LOOK_SECONDS = 180
+
 
 @contextmanager
 def connected(least_cpus: int = 1) -> Iterator[None]:
@@ -50,12 +52,18 @@ def working_nodes(resource: str = "CPU") -> list[dict]:
 
 def require_visible(files: Sequence[Location], nodes: list[dict]) -> None:
     """Refuses a file that one of `nodes` cannot see."""
-    look = ray.remote(num_cpus=0)(_first_unreachable)
+    look = ray.remote(num_cpus=0, max_retries=0)(_first_unreachable)
     asked = [
         look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(files)
         for node in nodes
     ]
-    for node, problem in zip(nodes, ray.get(asked), strict=True):
+    for node, answer in zip(nodes, asked, strict=True):
+        try:
+            problem = ray.get(answer, timeout=LOOK_SECONDS)
+        except ray.exceptions.GetTimeoutError:
+            problem = f"{files[0]} within {LOOK_SECONDS} s"
+        except ray.exceptions.RayError:  # a node that has just been lost will get no work
+            continue
         if problem:
             raise UserError(
                 f"The node {node['NodeManagerHostname']} ({node['NodeManagerAddress']}) cannot reach {problem}. "

@@ -12,12 +12,16 @@ from yoloformer.errors import UserError
 T = TypeVar("T")
 
 
-def on_ray_data(tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
-    """The tasks' results, in order. A task on a lost node is run again elsewhere."""
+def quiet_ray_data() -> None:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
+
+
+def on_ray_data(tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
+    """The tasks' results, in order. A task on a lost node is run again elsewhere."""
+    quiet_ray_data()
     blocks = ray.data.from_items([{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
     for row in blocks.map(_run).iter_rows():
         result = pickle.loads(row["result"])

@@ -13,7 +13,7 @@ from ray.train.torch import TorchTrainer, get_device
 from ray.train.v2.api.config import ScalingConfig
 
 from pipelines import cluster
-from pipelines.capacity import Request, require_room
+from pipelines.capacity import Request, possible_nodes, require_room
 from yoloformer.cores import available_cores
 from yoloformer.data.manifest import FILE_NAME as MANIFEST
 from yoloformer.errors import UserError
@@ -25,6 +25,7 @@ from yoloformer.training.team import Team
 
 RETRIES_WITHOUT_PROGRESS = 3
 RESIZE_CHECK_SECONDS = 10
+REPLACEMENT_SECONDS = 15 * 60
 
 
 def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
@@ -32,10 +33,8 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     checkpoints = Checkpoints(job.run.location)
     retries, saved = 0, checkpoints.steps()[:1]
-    while True:
-        require_room(request)
-        files = [job.dataset.location / MANIFEST, job.run.config_file]
-        cluster.require_visible(files, cluster.working_nodes("GPU" if request.gpu else "CPU"))
+    cluster.require_visible([job.dataset.location / MANIFEST, job.run.config_file], request.nodes())
+    while _wait_for_room(request, stop):
         try:
             with ThreadPool(1) as pool:  # on the main thread, Ray Train would take over Ctrl-C and save nothing
                 pool.apply(_fit, (job, request))
@@ -52,6 +51,19 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
                 raise
             cause = str(failures[0] if failures else error).strip().splitlines()[-1]
             say(f"A worker was lost ({cause}). Resuming from the last checkpoint.")
+
+
+def _wait_for_room(request: Request, stop: threading.Event) -> bool:
+    """A lost node may be replaced, even where no autoscaler promises it. False if told to stop meanwhile."""
+    for second in range(REPLACEMENT_SECONDS):
+        if request.room_on(possible_nodes()) >= request.workers[0]:
+            return True
+        if second % 60 == 0:
+            say(f"Waiting up to {(REPLACEMENT_SECONDS - second) // 60} minutes for a node to replace the lost one.")
+        if stop.wait(1):
+            return False
+    require_room(request)
+    return True
 
 
 def _fit(job: Job, request: Request) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
+from pipelines.mlflow_model import log_model
 from pipelines.tracker import sqlite_file
 from yoloformer.errors import UserError, without_credentials
 from yoloformer.model.files import WEIGHTS_NAME
+from yoloformer.storage import Location
 from yoloformer.training.run import Launch, Result, Run, Tracking
 
 STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "diverged": "FAILED", "failed": "FAILED"}
@@ -29,44 +32,37 @@ METRICS_PER_CALL = 900
 LONGEST_NAME = 200
 
 
-class Mirror:
-    def __init__(self, run: Run, uri: str) -> None:
-        launch = run.read(Launch)
-        if launch is None:
-            raise UserError(f"{run.location} is not a run. Give the --out folder of `yoloformer train`.")
-        self.run, self.launch = run, launch
-        if database := sqlite_file(uri):
-            database.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{database}.lock"):  # processes that create one store at once crash
-                self._connect(uri, artifacts=(database.parent / "mlartifacts").as_uri())
-        else:
-            self._connect(uri, artifacts=None)
+class TrackedFolder:
+    """The MLflow run of a folder. Its id is kept in the folder, so that every later command finds the same run."""
 
-    def _connect(self, uri: str, artifacts: str | None) -> None:
-        self.client = MlflowClient(uri)
-        tracking = self.run.read(Tracking)
-        if tracking is None or not self._holds(tracking.run_id):
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "yoloformer")
-            experiment = self.client.get_experiment_by_name(name)
-            experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(name, artifacts)
-            created = self.client.create_run(experiment_id, run_name=self.run.location.name)
-            tracking = Tracking(uri=without_credentials(uri), experiment_id=experiment_id, run_id=created.info.run_id)
-            self.run.write(tracking)
-        self.run_id = tracking.run_id
-        tags = {
-            "dataset": self.launch.dataset,
-            "dataset.fingerprint": self.launch.fingerprint,
-            "code.version": self.launch.code,
-            "run.folder": str(self.run.location),
-            **{f"placement.{name}": value for name, value in self.launch.placement.flattened().items()},
-        }
-        self.client.log_batch(
-            self.run_id,
-            params=[Param(name, str(value)) for name, value in self.run.config().flattened().items()],
-            tags=[RunTag(name, str(value)) for name, value in tags.items()],
-        )
-        self.client.update_run(self.run_id, "RUNNING")
-        self.rows_sent = int(self.client.get_run(self.run_id).data.tags.get(ROWS_TAG, 0))
+    def __init__(self, folder: Run, uri: str, name: str, tags: dict[str, object], reopen: bool = True) -> None:
+        database = sqlite_file(uri)
+        with (
+            FileLock(f"{database}.lock") if database else nullcontext()
+        ):  # processes that create one store at once crash
+            self.client = MlflowClient(uri)
+            tracking = folder.read(Tracking)
+            if tracking is None or not self._holds(tracking.run_id):
+                experiment_id = self._experiment((database.parent / "mlartifacts").as_uri() if database else None)
+                run_id = self.client.create_run(experiment_id, run_name=name).info.run_id
+                tracking = Tracking(uri=without_credentials(uri), experiment_id=experiment_id, run_id=run_id)
+                folder.write(tracking)
+        self.tracking, self.run_id = tracking, tracking.run_id
+        tags = tags | {"folder": folder.location}
+        self.client.log_batch(self.run_id, tags=[RunTag(key, str(value)) for key, value in tags.items()])
+        if reopen:
+            self.client.update_run(self.run_id, "RUNNING")
+
+    def send_folder(self, folder: Location, name: str) -> None:
+        with tempfile.TemporaryDirectory() as copy:
+            for entry in folder.entries():
+                (Path(copy) / entry.base_name).write_bytes((folder / entry.base_name).read_bytes())
+            self.client.log_artifacts(self.run_id, copy, name)
+
+    def _experiment(self, artifacts: str | None) -> str:
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "yoloformer")
+        experiment = self.client.get_experiment_by_name(name)
+        return experiment.experiment_id if experiment else self.client.create_experiment(name, artifacts)
 
     def _holds(self, run_id: str) -> bool:
         try:
@@ -75,6 +71,20 @@ class Mirror:
             if error.error_code == "RESOURCE_DOES_NOT_EXIST":
                 return False
             raise
+
+
+class Mirror(TrackedFolder):
+    def __init__(self, run: Run, uri: str, name: str = "", tags: dict[str, str] | None = None) -> None:
+        launch = run.read(Launch)
+        if launch is None:
+            raise UserError(f"{run.location} is not a run. Give the --out folder of `yoloformer train`.")
+        self.run, self.launch = run, launch
+        origin = {"dataset": launch.dataset, "dataset.fingerprint": launch.fingerprint, "code.version": launch.code}
+        placement = {f"placement.{field}": value for field, value in launch.placement.flattened().items()}
+        super().__init__(run, uri, name or run.location.name, origin | placement | (tags or {}))
+        settings = run.config().flattened()
+        self.client.log_batch(self.run_id, params=[Param(field, str(value)) for field, value in settings.items()])
+        self.rows_sent = int(self.client.get_run(self.run_id).data.tags.get(ROWS_TAG, 0))
 
     def send_metrics(self) -> None:
         """A resumed run makes the rows after its checkpoint again, and those that were sent stand."""
@@ -88,13 +98,15 @@ class Mirror:
 
     def close(self) -> None:
         """Sends the rest. A run without a result was killed."""
-        self.send_metrics()
         result = self.run.read(Result)
+        self.send_metrics()
         if result:
             result.mlflow_run_id = self.run_id
-            self.run.write(result)
             self._send_outcome(result)
         self.client.set_terminated(self.run_id, STATUSES[result.status] if result else "KILLED")
+        # Last, since the id says that nothing is left to send; and not over what a newer launch has written.
+        if result and (now := self.run.read(Result)) and now.launch == result.launch:
+            self.run.write(result)
 
     def _send_outcome(self, result: Result) -> None:
         if result.message:
@@ -105,10 +117,13 @@ class Mirror:
             best = result.scores[result.chosen_on]["voc"]
             self.client.log_metric(self.run_id, f"{result.chosen_on}/best_mAP50", best, step=result.best_step)
         with tempfile.TemporaryDirectory() as folder:
-            for name in ("config.yaml", "result.json", WEIGHTS_NAME):
+            (Path(folder) / "result.json").write_text(result.model_dump_json(indent=1))
+            for name in ("config.yaml", WEIGHTS_NAME):
                 if (self.run.location / name).is_file():
                     (Path(folder) / name).write_bytes((self.run.location / name).read_bytes())
             self.client.log_artifacts(self.run_id, folder)
+            if result.status == "finished":
+                log_model(self.client, self.tracking, Path(folder) / WEIGHTS_NAME, result.best_step or result.step)
 
 
 def _metrics(row: dict[str, Any]) -> list[Metric]:

@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from pipelines.placement import on_a_cluster
 from pipelines.progress import following
@@ -16,7 +16,7 @@ from yoloformer.errors import UserError, without_credentials
 from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import say, short
 from yoloformer.training import requirements
-from yoloformer.training.run import Job, Launch, Result, Run
+from yoloformer.training.run import Job, Launch, Plan, Result, Run
 
 
 def check(config: Config, placement: Placement, out: Location) -> None:
@@ -31,10 +31,19 @@ def check(config: Config, placement: Placement, out: Location) -> None:
 
 
 def train(
-    dataset: Dataset, out: Location, config: Config, placement: Placement, started: float | None = None
+    dataset: Dataset,
+    out: Location,
+    config: Config,
+    placement: Placement,
+    started: float | None = None,
+    plan: Plan | None = None,
+    stop: threading.Event | None = None,
 ) -> Result:
-    """Starts or resumes the run at `out`, or does nothing if it is done. `--minutes` counts from `started`."""
-    started, run = started or time.time(), Run(out)
+    """Starts or resumes the run at `out`, or does nothing if it is done.
+
+    `--minutes` counts from `started`, unless `plan` is another run's timing. Setting `stop` acts as Ctrl-C does.
+    """
+    started, run, stop = started or time.time(), Run(out), stop or threading.Event()
     check(config, placement, out)
     requirements.check_dataset(config, dataset)
     run.require_same(config, dataset)
@@ -47,13 +56,15 @@ def train(
             stack.callback(tracker.close)
         work = _engine(placement, stack)
         launch, first_step = _begin(run, config, dataset, placement)
+        if plan and run.read(Plan) is None:
+            run.write(plan)
         if tracker:
             tracker.start()
             if config.minutes:
                 tracker.wait_until_quiet()
         job = Job(config, placement, dataset, run, launch.id, started)
         try:
-            with _stopping_on_signals(run, launch) as stop, following(job, first_step):
+            with _stopping(run, launch, stop), following(job, first_step):
                 work(job, stop)
         except Exception as error:
             if _owns(run, launch):
@@ -106,21 +117,30 @@ def _owns(run: Run, launch: Launch) -> bool:
 
 
 @contextmanager
-def _stopping_on_signals(run: Run, launch: Launch) -> Iterator[threading.Event]:
+def _stopping(run: Run, launch: Launch, stop: threading.Event) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM asks the workers to save and stop. A second one does not wait for them."""
-    stop = threading.Event()
+    ended = threading.Event()
 
     def handle(number: int, frame: object) -> None:
         if stop.is_set():
             raise KeyboardInterrupt
         stop.set()
-        if _owns(run, launch):
-            run.write(launch.model_copy(update={"stop": True}))
 
+    def tell_the_workers() -> None:
+        while not ended.wait(0.2):
+            with suppress(OSError):
+                if stop.is_set() and _owns(run, launch):
+                    run.write(launch.model_copy(update={"stop": True}))
+                    return
+
+    messenger = threading.Thread(target=tell_the_workers, daemon=True)
+    messenger.start()
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield stop
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        ended.set()
+        messenger.join()

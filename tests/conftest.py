@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from files import SHAPES, write_voc
+from files import SHAPES, TINY, write_voc
 
 from pipelines import demo_data
 from yoloformer.__main__ import main
@@ -95,6 +95,15 @@ def shapes(tmp_path_factory):
         split = "test" if number < 5 else "train"
         write_voc(source / split, f"{number}", objects, image=scene.jpeg, size=(scene.width, scene.height))
     return build(source, tmp_path_factory.mktemp("dataset"), image_size=96)
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """A run on `shapes` that finds some of them, with an MLflow store beside it."""
+    out = tmp_path_factory.mktemp("runs") / "first"
+    flags = (*TINY, "--epochs", 40, "--mlflow", "true")
+    assert main(["train", str(shapes.location), "--out", str(out), *map(str, flags)]) == 0
+    return out
 
 
 @pytest.fixture(scope="module")

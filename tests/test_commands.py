@@ -5,16 +5,15 @@ import subprocess
 import sys
 
 import pytest
-from files import TINY, encoded, picture, write, write_image, write_voc
+from files import encoded, picture, write, write_image, write_voc
 from mlflow import MlflowClient
 from PIL import Image
 from test_training import run_at
 
 from pipelines.tracking import metric_name
-from yoloformer.__main__ import COMMANDS, main
+from yoloformer.__main__ import COMMANDS
 from yoloformer.config import Config
 from yoloformer.errors import UserError
-from yoloformer.inference.detector import Detector
 from yoloformer.recipes import load_config
 from yoloformer.training.run import Result
 
@@ -33,6 +32,7 @@ def test_help_imports_no_dependency():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_commands_help_is_light_and_a_users_own_pipelines_is_no_obstacle(command, tmp_path):
     write(tmp_path / "pipelines/__init__.py", "raise SystemExit(9)")
+    write(tmp_path / "tune.py", "raise SystemExit(9)")
     code, modules = modules_imported_by(command, "--help", cwd=tmp_path)
     assert code == 0 and not modules & {"torch", "ray", "mlflow"}
 
@@ -101,19 +101,12 @@ def test_metric_names_stay_valid_and_distinct(tmp_path):
 
 
 class TestAfterTraining:
-    @pytest.fixture(scope="class")
-    def trained(self, shapes, tmp_path_factory):
-        out = tmp_path_factory.mktemp("runs") / "first"
-        flags = (*TINY, "--epochs", 20, "--mlflow", "true")
-        assert main(["train", str(shapes.location), "--out", str(out), *map(str, flags)]) == 0
-        return out
-
     def test_mlflow_has_the_run_once(self, trained, shapes, cli):
         assert "mlflow ui --backend-store-uri sqlite:///" in cli("track", trained).out
         client, result = MlflowClient(f"sqlite:///{trained.parent}/mlflow.db"), run_at(trained).read(Result)
         (run,) = client.search_runs([client.get_experiment_by_name("yoloformer").experiment_id])
         assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
-        assert (run.data.params["model.attention"], run.data.params["epochs"]) == ("sh", "20")
+        assert (run.data.params["model.attention"], run.data.params["epochs"]) == ("sh", "40")
         assert run.data.tags["dataset.fingerprint"] == shapes.manifest.fingerprint and run.data.tags["code.version"]
         assert run.data.metrics["test/mAP50"] == result.scores["test"]["voc"]
         assert {"images_per_second", "data_wait_seconds", "test/AP50/circle"} <= set(run.data.metrics)
@@ -124,7 +117,7 @@ class TestAfterTraining:
         for row in shapes.rows("test"):
             write(tmp_path / "in" / f"{row.name}.jpg", row.image)
         scores = [cli("eval", shapes.location, "--model", trained, "--json").json["voc"]]
-        monkeypatch.setattr(Detector, "batch_size", 1)
+        monkeypatch.setattr("yoloformer.inference.backends.CPU_BATCH", 1)
         assert cli("predict", trained, tmp_path / "in", "--out", tmp_path / "out", "--confidence", 0.001).code == 0
         saved = tmp_path / "out/detections.jsonl"
         scores.append(cli("eval", shapes.location, "--detections", saved, "--json").json["voc"])

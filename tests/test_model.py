@@ -11,7 +11,7 @@ from yoloformer.config import ModelConfig
 from yoloformer.errors import UserError
 from yoloformer.model import mish
 from yoloformer.model.anchors import darknet_anchors, kmeans_anchors, shape_iou
-from yoloformer.model.attention import VARIANTS, AttentionSpec, TransformerBlock
+from yoloformer.model.attention import VARIANTS, TransformerBlock, attention_maker
 from yoloformer.model.network import Blueprint, YoloFormer
 from yoloformer.model.regularizers import draw_drop_mask, draw_shake
 from yoloformer.model.weights import load_network, save_weights
@@ -67,7 +67,7 @@ def test_fusing_leaves_under_200_norms(variant, separate):
 @pytest.mark.parametrize(("variant", "shaken"), [*((name, False) for name in VARIANTS), ("mb", True), ("mhmb", True)])
 def test_fused_gates_equal_separate_ones(variant, shaken, training):
     torch.manual_seed(0)
-    fused = TransformerBlock(16, AttentionSpec(VARIANTS[variant], shake_shake=shaken)).double()
+    fused = TransformerBlock(16, attention_maker(variant, shake_shake=shaken)).double()
     for parameter in fused.parameters():
         nn.init.normal_(parameter, std=0.3)
     separate = box_by_box(fused)
@@ -90,7 +90,7 @@ def test_fused_gates_equal_separate_ones(variant, shaken, training):
 def test_a_deep_stage_starts_by_keeping_its_input():
     torch.manual_seed(0)
     x = torch.randn(4, 64, 8, 8)
-    output = nn.Sequential(*(TransformerBlock(64, AttentionSpec(VARIANTS["sh"])) for _ in range(8)))(x)
+    output = nn.Sequential(*(TransformerBlock(64, attention_maker("sh")) for _ in range(8)))(x)
     before, after = (tensor.detach().transpose(0, 1).flatten(1) for tensor in (x, output))
     assert torch.corrcoef(torch.cat([before, after])).diagonal(64).min() > 0.999
 

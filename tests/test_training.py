@@ -16,6 +16,7 @@ import timm
 import torch
 from conftest import build
 from files import CAT, TINY, write_voc
+from servers import wait_for
 
 from yoloformer.data.loader import TrainingChunks
 from yoloformer.model.weights import read_weights
@@ -49,14 +50,6 @@ def assert_same_tensors(one, other, **tolerance):
 def launch(*arguments, **options):
     command = [sys.executable, "-m", "yoloformer", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
-
-
-def wait_for(condition, process=None, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        assert process is None or process.poll() is None or condition(), process.stdout.read()
-        time.sleep(0.02)
 
 
 def saved_step(path):
@@ -176,7 +169,8 @@ def test_minutes_become_a_step_count_that_is_kept(shapes, tmp_path):
 
 class TestResume:
     @pytest.fixture(scope="class")
-    def unbroken(self, shapes, tmp_path_factory):
+    @classmethod
+    def unbroken(cls, shapes, tmp_path_factory):
         out = tmp_path_factory.mktemp("unbroken")
         assert launch("train", shapes.location, "--out", out, *RESUMABLE).wait() == 0
         return out
@@ -270,10 +264,13 @@ class TestResume:
 )
 def test_each_fast_path_gives_the_plain_paths_loss_and_gradient(shapes, device, precision, compiled):
     results = []
-    for options, compiling in (({}, False), ({"device": device, "precision": precision}, compiled)):
+    for options, compiling in (
+        ({"precision": "float64"}, False),
+        ({"device": device, "precision": precision}, compiled),
+    ):
         trainer, chunks = trainer_and_chunks(shapes, **options, image_size=128, **{"loss.assigner": "best_anchor"})
         if compiling:
             trainer.compile()
         result = trainer.step([chunks[0]], 0, 100)
         results.append([*result.losses, result.gradient_norm])
-    assert results[1] == pytest.approx(results[0], rel=1e-3 if (device, precision) == ("cpu", "float32") else 0.1)
+    assert results[1] == pytest.approx(results[0], rel=0.01 if (device, precision) == ("cpu", "float32") else 0.1)

@@ -34,10 +34,10 @@ SETTINGS = {
 
 @pytest.fixture(scope="module")
 def sparse(tmp_path_factory):
-    """Half of the images have no box, and val has five."""
+    """Two images in three have no box, and val has five."""
     source = tmp_path_factory.mktemp("sparse")
     for number in range(25):
-        write_voc(source / ("val" if number < 5 else "train"), f"{number}", [CAT] * (number % 2))
+        write_voc(source / ("val" if number < 5 else "train"), f"{number}", [CAT] * (number % 3 == 0))
     return build(source, tmp_path_factory.mktemp("dataset"), image_size=64)
 
 

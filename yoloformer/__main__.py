@@ -2,16 +2,14 @@
 
 import argparse
 import importlib
-import importlib.machinery
-import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import yoloformer
 from yoloformer.errors import ExitCode, UserError, without_credentials
+from yoloformer.siblings import import_siblings
 
 COMMANDS = {
     "demo": ("pipelines.commands.demo", "Draw two small datasets, merge them, train, score and predict"),
@@ -20,7 +18,10 @@ COMMANDS = {
     "inspect": ("yoloformer.commands.inspect", "Show what a dataset holds, and what is wrong with it"),
     "train": ("pipelines.commands.train", "Train a detector, or resume a run"),
     "eval": ("yoloformer.commands.evaluate", "Score a model or saved detections on a dataset"),
-    "predict": ("yoloformer.commands.predict", "Find objects in images"),
+    "predict": ("pipelines.commands.predict", "Find objects in images, videos or a dataset"),
+    "export": ("yoloformer.commands.export", "Convert a model to ONNX or OpenVINO"),
+    "sweep": ("tune.commands.sweep", "Train the arms of an ablation, or search for settings"),
+    "report": ("tune.commands.report", "Compare runs, and say which differences are real"),
     "track": ("pipelines.commands.track", "Mirror a run into MLflow, as after an outage"),
 }
 
@@ -57,7 +58,7 @@ def _dispatch(arguments: list[str]) -> int:
         parser.print_help()
         return ExitCode.OK
     name, *rest = arguments
-    _import_own_pipelines()
+    import_siblings()
     command = importlib.import_module(COMMANDS[name][0])
     command.add_arguments(parsers[name])
     return command.run(parsers[name].parse_intermixed_args(list(map(_with_dashes, rest)))) or ExitCode.OK
@@ -67,14 +68,6 @@ def _with_dashes(argument: str) -> str:
     """A config field may be written as a flag with its underscores too."""
     flag, equals, value = argument.partition("=")
     return flag.replace("_", "-") + equals + value if flag.startswith("--") else argument
-
-
-def _import_own_pipelines() -> None:
-    """From beside this package: under `python -m`, a user's own `pipelines` would come first on the path."""
-    spec = importlib.machinery.PathFinder.find_spec("pipelines", [str(Path(__file__).parent.parent)])
-    if spec and spec.loader and spec.name not in sys.modules:
-        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[spec.name])
 
 
 if __name__ == "__main__":

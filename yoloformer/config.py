@@ -3,11 +3,17 @@
 `Config` decides the result. `Placement` decides only where and how fast it is reached, and may change on resume.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-Attention = Literal["none", "sh", "mh", "mb", "mhmb"]
+from yoloformer.model import variants
+
+ATTENTIONS = ("none", "sh", "mh", "mb", "mhmb", *variants.ADDED)
+if TYPE_CHECKING:
+    Attention = str
+else:
+    Attention = Literal[ATTENTIONS]
 Precision = Literal["auto", "float32", "bfloat16", "float16", "float64"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
@@ -174,7 +180,7 @@ class Config(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the first weights, the order of the images, their augmentation and the regularizers' noise."""
     init: str | None = None
-    """A run or weights file to start from."""
+    """A run, a weights file or darknet's yolov4.weights to start from."""
     model: ModelConfig = ModelConfig()
     augment: AugmentConfig = AugmentConfig()
     regularizer: RegularizerConfig = RegularizerConfig()

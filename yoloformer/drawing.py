@@ -9,31 +9,28 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from yoloformer.inference.detections import Detections
-
 GOLDEN_TURN = 0.618  # each class's hue lands far from those before it
 IGNORED_LABEL = -1
+WHITE, RED, GREEN = (255, 255, 255), (255, 90, 90), (80, 230, 110)
+
+Color = tuple[int, ...]
 
 
-def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, labels: Sequence[int], captions: Sequence[str]) -> Image.Image:
-    """Earlier boxes are drawn on top. `IGNORED_LABEL` is drawn in white."""
+def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, colors: Sequence[Color], captions: Sequence[str]) -> Image.Image:
+    """Earlier boxes are drawn on top."""
     picture = Image.fromarray(pixels)
     pen, line = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 320))
     font = _font(max(10, round(max(picture.size) / 45)))
-    items = list(zip(boxes.tolist(), labels, captions, strict=True))[::-1]
-    for box, label, _ in items:
-        pen.rectangle(box, outline=_color(label), width=line)
-    for (x, y, _, _), label, caption in items:
+    items = list(zip(boxes.tolist(), colors, captions, strict=True))[::-1]
+    for box, color, _ in items:
+        pen.rectangle(box, outline=color, width=line)
+    for (x, y, _, _), color, caption in items:
         if caption := " ".join(caption.split()):
             width, height = font.getlength(caption) + 4, sum(font.getmetrics())
             x, y = max(0, min(x, picture.width - width)), max(0, y - height)
-            pen.rectangle((x, y, x + width, y + height), fill=_color(label))
+            pen.rectangle((x, y, x + width, y + height), fill=color)
             pen.text((x + 2, y), caption, fill="black", font=font)
     return picture
-
-
-def draw_detections(pixels: np.ndarray, found: Detections) -> Image.Image:
-    return draw_boxes(pixels, found.boxes, found.labels.tolist(), [f"{d.label} {d.score:.2f}" for d in found])
 
 
 def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
@@ -45,9 +42,9 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int) -> Image.Image:
     return sheet
 
 
-def _color(label: int) -> tuple[int, ...]:
+def class_color(label: int) -> Color:
     if label == IGNORED_LABEL:
-        return (255, 255, 255)
+        return WHITE
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb((0.25 + label * GOLDEN_TURN) % 1, 0.65, 1))
 
 

@@ -18,6 +18,10 @@ class UserError(Exception):
     """A mistake that the user can mend. The message names the file or flag and the way out."""
 
 
+class ConflictingSettings(UserError):
+    """Settings that are each valid, and cannot be used together."""
+
+
 def without_credentials(text: str) -> str:
     """`text` less the user name and password of every URI in it."""
     return re.sub(r"(?<=://)[^\s?#]*@", "", text)

@@ -4,10 +4,11 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rich import box, progress
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as Grid
 
 from yoloformer.storage import Location
 
@@ -16,17 +17,23 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 console = Console(markup=False, highlight=False, emoji=False)
 
 
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[object]]
+
+
 def say(text: str = "") -> None:
     console.print(_printable(text), soft_wrap=True)
 
 
 def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(_printable(heading), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(f"{cell:,}" if isinstance(cell, int) else _printable(str(cell)) for cell in row))
-    console.print(table)
+    # Wrapped cells would make a log or a pipe hard to read.
+    console.print(table) if console.is_terminal else Console(markup=False, emoji=False, width=500).print(table)
     console.print()
 
 

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         say("\n3/4  Training YOLO-Former from random weights with Ray Train")
         config = load_config("scratch", {"image_size": IMAGE_SIZE, "epochs": EPOCHS})
         result = train(dataset, out / "run", config, Placement(engine="ray", compile=False))
-    if code := show_outcome(result, dataset, out / "run"):
+    if code := show_outcome(result, out / "run"):
         return code
     say("\n4/4  Detecting in held-out pictures")
     _save_detections(dataset, out / "run", out / "detections.jpg")
@@ -68,5 +68,5 @@ def _save_detections(dataset: Dataset, model: Location, file: Location) -> None:
     from yoloformer.inference.detector import Detector
 
     pictures = [images.decode_stored(row.image) for row in list(dataset.rows("test"))[:PICTURES]]
-    drawn = list(map(drawing.draw_detections, pictures, Detector.load(model).detect(pictures)))
+    drawn = [found.draw() for found in Detector.load(model)(pictures)]
     file.write_bytes(images.encode_jpeg(np.asarray(drawing.contact_sheet(drawn, COLUMNS))))

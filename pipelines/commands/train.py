@@ -49,12 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         dataset = Dataset.open(data)
     result = train(dataset, out, config, placement, started=psutil.Process().create_time())
-    if not (code := show_outcome(result, dataset, out)):
+    if not (code := show_outcome(result, out)):
         suggest("eval", dataset.location, "--model", out, *([] if result.scores else ["--split", "train"]))
     return code
 
 
-def show_outcome(result: Result, dataset: Dataset, out: Location) -> ExitCode:
+def show_outcome(result: Result, out: Location) -> ExitCode:
     if result.status != "finished":
         say(result.message or f"Stopped after step {result.step:,}. Run the same command to resume.")
         return ExitCode.DIVERGED if result.status == "diverged" else ExitCode.INTERRUPTED
@@ -64,6 +64,6 @@ def show_outcome(result: Result, dataset: Dataset, out: Location) -> ExitCode:
         inflated = "; inflated, since it chose the epoch" if split == result.chosen_on == "test" else ""
         details = f"{scores['voc07']:.4f} at 11 points, {scores['images']:,} images{inflated}"
         say(f"{split} mAP50 {scores['voc']:.4f} ({details})")
-        for note in dataset.manifest.near_copy_notes(split):
+        for note in scores["notes"]:
             say(f"Note: {note}")
     return ExitCode.OK

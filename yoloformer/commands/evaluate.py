@@ -2,20 +2,25 @@
 
 import argparse
 import json
+import re
 from typing import Any
 
-from yoloformer.commands.flags import add_device, fraction
+import msgspec
+
+from yoloformer.commands.flags import add_device, count, fraction
 from yoloformer.data.classes import match_classes
 from yoloformer.data.dataset import Dataset
 from yoloformer.errors import ExitCode, UserError
 from yoloformer.evaluation import coco, voc
+from yoloformer.evaluation.coco_results import coco_results
 from yoloformer.evaluation.files import read_detections
+from yoloformer.evaluation.summary import show_scores
 from yoloformer.evaluation.truth import Truth
 from yoloformer.inference.detections import Detections
-from yoloformer.model.files import weights_file
+from yoloformer.model.files import model_file
 from yoloformer.sources.record import SPLITS
-from yoloformer.storage import Location
-from yoloformer.terminal import progress_bar, say, show_table, suggest
+from yoloformer.storage import Location, require_lasting
+from yoloformer.terminal import progress_bar, say, short, suggest
 
 Scored = tuple[list[Truth], list[Detections], list[str]]
 
@@ -23,13 +28,14 @@ Scored = tuple[list[Truth], list[Detections], list[str]]
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET")
     scored = parser.add_argument_group("what to score (give one)")
-    scored.add_argument("--model", help="a run or a weights file")
+    scored.add_argument("--model", help="a run, a weights file or an export")
     scored.add_argument("--detections", metavar="FILE", help="a detections.jsonl, or COCO's results JSON")
     parser.add_argument("--split", choices=SPLITS, help="default: test, or else val")
     parser.add_argument("--iou", type=fraction, default=0.5, help="the VOC protocol's overlap for a hit [0.5]")
     parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")
-    parser.add_argument("--out", metavar="DIR", help="also save the scores there, as scores.json")
+    parser.add_argument("--out", metavar="DIR", help="also write index.html, scores.json and COCO results there")
     parser.add_argument("--fail-under", type=fraction, metavar="X", help="exit with 1 if area mAP50 is below X")
+    parser.add_argument("--image-size", type=count, metavar="N", help="default: the size the model was trained at")
     add_device(parser)
 
 
@@ -37,10 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
     if bool(arguments.model) == bool(arguments.detections):
         raise UserError("Give either --model or --detections.")
     dataset = Dataset.open(arguments.dataset)
-    split = arguments.split or ("test" if dataset.size("test") else "val")
-    if not dataset.size(split):
-        held = " or ".join(name for name in SPLITS if dataset.size(name))
-        raise UserError(f"{dataset.location} has no {split} images. Use --split {held}.")
+    split, out = dataset.split_to_score(arguments.split), Location.of(arguments.out) if arguments.out else None
+    if out:
+        from yoloformer.pages import require_replaceable
+
+        require_lasting(out, "--out")
+        require_replaceable(out / "index.html")
     if arguments.model:
         truths, found, notes = _detect(dataset, split, arguments)
     else:
@@ -59,12 +67,13 @@ def run(arguments: argparse.Namespace) -> int:
         "near_copy_share": dataset.manifest.near_copy_share(split),
         "notes": notes + dataset.manifest.near_copy_notes(split),
     }
-    if arguments.out:
-        (Location.of(arguments.out) / "scores.json").write_bytes(json.dumps(report, indent=1).encode())
+    if out:
+        _save(out, Location.of(arguments.model or arguments.detections).name, dataset, report, truths, found)
     if arguments.json:
         print(json.dumps(report))
     else:
-        _show(report)
+        show_scores(report)
+        say(f"Wrote {short(out / 'index.html')}" if out else "Add --out DIR for a page that explains the errors.")
         suggest(
             "predict", Location.of(arguments.model) if arguments.model else "MODEL", "IMAGES", "--out", "predictions"
         )
@@ -73,11 +82,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _detect(dataset: Dataset, split: str, arguments: argparse.Namespace) -> Scored:
-    model = weights_file(Location.of(arguments.model))  # before PyTorch, which takes seconds to import
+    model = model_file(Location.of(arguments.model))  # before PyTorch, which takes seconds to import
     from yoloformer.evaluation.scoring import detect_rows
     from yoloformer.inference.detector import Detector
 
-    detector, classes = Detector.load(model, arguments.device), dataset.manifest.classes
+    detector, classes = Detector.load(model, arguments.device, arguments.image_size), dataset.manifest.classes
     known = detector.blueprint.classes
     unknown = [name for name, label in zip(classes, match_classes(classes, known), strict=True) if label < 0]
     if unknown == classes:
@@ -89,24 +98,14 @@ def _detect(dataset: Dataset, split: str, arguments: argparse.Namespace) -> Scor
     return list(truths), list(found), notes
 
 
-def _show(report: dict[str, Any]) -> None:
-    def figure(value: float | None, absent: str) -> str:
-        return absent if value is None else f"{value:.4f}"
+def _save(
+    out: Location, name: str, dataset: Dataset, report: dict[str, Any], truths: list[Truth], found: list[Detections]
+) -> None:
+    from yoloformer.evaluation.page import write_page  # loads the charts, which takes a second
 
-    at = round(report["iou"] * 100)
-    say(f"Scores on the {report['split']} split, {report['images']:,} images\n")
-    rows = [
-        [name, score["boxes"], figure(score["voc"], "no true box"), figure(score["voc07"], "left out")]
-        for name, score in report["classes"].items()
-    ]
-    mean = [
-        f"mAP{at}",
-        sum(s["boxes"] for s in report["classes"].values()),
-        figure(report["voc"], ""),
-        figure(report["voc07"], ""),
-    ]
-    show_table(["Class", "Boxes", f"AP{at} area", f"AP{at} 11-point"], [*rows, mean])
-    for names in (coco.FIGURES[:6], coco.FIGURES[6:]):
-        say("COCO  " + "  ".join(f"{name} {figure(report['coco'][name], 'n/a')}" for name in names))
-    for note in report["notes"]:
-        say(f"Note: {note}")
+    report |= write_page(out / "index.html", name, dataset, report, list(zip(truths, found, strict=True)))
+    (out / "scores.json").write_bytes(json.dumps(report, indent=1).encode())
+    by_source = coco_results(dataset.labels(report["split"]), found, dataset.manifest, report["split"])
+    for source, results in by_source.items():
+        suffix = "-" + re.sub(r"[^\w.-]", "_", source) if len(by_source) > 1 else ""
+        (out / f"coco-results{suffix}.json").write_bytes(msgspec.json.encode(results))

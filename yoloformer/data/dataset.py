@@ -17,6 +17,7 @@ from yoloformer.data.manifest import Manifest, Shard, read_manifest
 from yoloformer.data.schema import LABEL_COLUMNS, SCHEMA, Row, key_of
 from yoloformer.data.shards import checksum
 from yoloformer.errors import UserError
+from yoloformer.sources.record import SPLITS
 from yoloformer.storage import Location, cache_root
 
 DOWNLOADS_AT_ONCE = 4
@@ -36,6 +37,13 @@ class Dataset:
     def size(self, split: str) -> int:
         return self.manifest.splits[split].images
 
+    def split_to_score(self, asked: str | None) -> str:
+        split = asked or ("test" if self.size("test") else "val")
+        if not self.size(split):
+            held = " or ".join(name for name in SPLITS if self.size(name))
+            raise UserError(f"{self.location} has no {split} images. Use --split {held}.")
+        return split
+
     def check_shards(self) -> None:
         """Finds a missing or truncated shard at once. Any other damage is found when the shard is read."""
         for name, part in self.manifest.splits.items():
@@ -51,7 +59,20 @@ class Dataset:
 
     def rows(self, split: str, most_shards: int | None = None) -> Iterator[Row]:
         for shard in self.manifest.splits[split].shards[:most_shards]:
-            yield from (Row(**row) for row in self.read_shard(shard).to_pylist())
+            yield from self.rows_in(shard)
+
+    def rows_in(self, shard: Shard) -> Iterator[Row]:
+        return (Row(**row) for row in self.read_shard(shard).to_pylist())
+
+    def rows_at(self, split: str, indexes: list[int]) -> list[Row]:
+        """Reads only the shards that hold them."""
+        rows, start = {}, 0
+        for shard in self.manifest.splits[split].shards:
+            if here := [index for index in indexes if start <= index < start + shard.rows]:
+                taken = self.read_shard(shard).take([index - start for index in here]).to_pylist()
+                rows |= {index: Row(**row) for index, row in zip(here, taken, strict=True)}
+            start += shard.rows
+        return [rows[index] for index in indexes]
 
     def box_sizes(self) -> np.ndarray:
         """Widths and heights of a sample of training boxes, as shares of their image's longest side."""

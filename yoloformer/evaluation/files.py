@@ -12,6 +12,7 @@ from yoloformer.data.classes import match_classes
 from yoloformer.data.manifest import Manifest
 from yoloformer.data.schema import Box, Row
 from yoloformer.errors import UserError
+from yoloformer.evaluation.coco_results import category_names
 from yoloformer.inference.detections import Detections
 from yoloformer.sources.coco import Id, decode_json, id_key
 from yoloformer.sources.listing import as_posix, comparable, stem_of
@@ -91,14 +92,10 @@ def _jsonl_entries(data: bytes, file: Location, rows: Sequence[Row]) -> Iterator
 
 
 def _coco_entries(data: bytes, file: Location, rows: Sequence[Row], manifest: Manifest, split: str) -> Iterator[Entry]:
-    names: dict[str, dict[str, str]] = {}
-    for source in manifest.sources:
-        # A val split that `prepare` made came from the train file.
-        if table := source.category_ids.get(split) or source.category_ids.get("train"):
-            names[source.name] = {id_key(json.loads(identity)): name for identity, name in table.items()}
-    if not any(row.image_id for row in rows):
-        raise UserError(f"{file} names images by COCO ids, and the {split} split has none. Use a detections.jsonl.")
-    by_id = _indexes([row.image_id and id_key(json.loads(row.image_id)) for row in rows])
+    names = {s.name: {id_key(index): name for index, name in enumerate(manifest.classes)} for s in manifest.sources}
+    for source, table in category_names(manifest, split).items():
+        names[source] = {id_key(json.loads(identity)): name for identity, name in table.items()}
+    by_id = _indexes([id_key(json.loads(row.image_id) if row.image_id else row.name) for row in rows])
     by_image = defaultdict(list)
     for result in decode_json(data, list[CocoResult], file, "a COCO results file"):
         by_image[id_key(result.image_id)].append(result)

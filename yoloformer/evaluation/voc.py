@@ -50,16 +50,27 @@ class VocScores:
         return {"images": self.images, "voc": self.voc, "voc07": self.voc07, "classes": classes}
 
 
-def match(truth: Truth, found: Detections, threshold: float = 0.5) -> Matches:
+class Claims(NamedTuple):
+    """One image's detections, best first, and what became of each."""
+
+    found: Detections
+    hits: np.ndarray
+    kept: np.ndarray
+    """False for a detection that is ignored."""
+    claimed: np.ndarray
+    """The index of the box of its class that it overlaps most."""
+
+
+def claim(truth: Truth, found: Detections, threshold: float = 0.5) -> Claims:
     """Each detection claims the box of its class that it overlaps most; only the best claim on a box is a hit.
 
     A claim on a difficult box is ignored, and so is a miss that lies in a crowd of its class.
     """
-    order = np.argsort(-found.scores, kind="stable")
-    boxes, labels, scores = found.boxes[order], found.labels[order], found.scores[order]
-    hits, kept = np.zeros(len(order), bool), np.ones(len(order), bool)
+    found = found.where(np.argsort(-found.scores, kind="stable"))
+    hits, kept, claimed = np.zeros(len(found), bool), np.ones(len(found), bool), np.zeros(len(found), np.int64)
     if len(truth.labels):
-        shared, own = intersections(boxes, truth.boxes) * (labels[:, None] == truth.labels), area(boxes)[:, None]
+        shared = intersections(found.boxes, truth.boxes) * (found.labels[:, None] == truth.labels)
+        own = area(found.boxes)[:, None]
         overlap = shared * ~truth.crowd / np.maximum(own + area(truth.boxes) - shared, np.finfo(float).tiny)
         claimed = overlap.argmax(1)
         claims = np.flatnonzero(overlap.max(1) >= threshold)
@@ -67,7 +78,12 @@ def match(truth: Truth, found: Detections, threshold: float = 0.5) -> Matches:
         if truth.crowd.any():
             kept = hits | ~(truth.crowd & (shared > 0) & (shared >= threshold * own)).any(1)
         kept[claims[truth.difficult[claimed[claims]]]] = False
-    return Matches(labels[kept], scores[kept], hits[kept], truth.labels[truth.counted])
+    return Claims(found, hits, kept, claimed)
+
+
+def match(truth: Truth, found: Detections, threshold: float = 0.5) -> Matches:
+    found, hits, kept, _ = claim(truth, found, threshold)
+    return Matches(found.labels[kept], found.scores[kept], hits[kept], truth.labels[truth.counted])
 
 
 def score_matches(matches: Sequence[Matches], classes: Sequence[str]) -> VocScores:

@@ -1,15 +1,13 @@
 """How large the training boxes are, and how well anchors cover them."""
 
-import io
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, ScalarFormatter
 
-from yoloformer.inspection.galleries import data_uri
-from yoloformer.inspection.summary import Table
 from yoloformer.model.anchors import darknet_anchors, kmeans_anchors, shape_iou
+from yoloformer.pages import chart_uri, new_chart
+from yoloformer.terminal import Table
 
 IMAGE_SIZES = (256, 416, 512, 640, 1024)
 TINY_SIDE = 8  # the finest stride
@@ -43,7 +41,7 @@ def describe_box_sizes(shares: np.ndarray, image_size: int) -> BoxSizes:
 
 
 def _chart(sizes: np.ndarray, anchors: dict[str, np.ndarray], image_size: int) -> str:
-    figure = Figure(figsize=(5.2, 4.6), layout="constrained")
+    figure = new_chart(5.2, 4.6)
     axes = figure.add_subplot(xscale="log", yscale="log")
     shown = sizes[:MOST_POINTS]
     axes.scatter(shown[:, 0], shown[:, 1], s=6, alpha=0.25, linewidths=0, color="#2b6cb0", label="boxes")
@@ -54,6 +52,4 @@ def _chart(sizes: np.ndarray, anchors: dict[str, np.ndarray], image_size: int) -
         axis.set_major_formatter(ScalarFormatter())
         axis.set_minor_formatter(NullFormatter())
     axes.legend(loc="lower right")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=150)
-    return data_uri("image/png", picture.getvalue())
+    return chart_uri(figure)

@@ -1,26 +1,21 @@
 """Pictures of a dataset with their boxes, as data URIs."""
 
-import base64
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from yoloformer import images
 from yoloformer.config import AugmentConfig
 from yoloformer.data.augment import augment
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.schema import Row
-from yoloformer.drawing import IGNORED_LABEL, draw_boxes
+from yoloformer.drawing import IGNORED_LABEL, class_color, draw_boxes
+from yoloformer.pages import Photo
 
 SIDE = 416
 PER_GALLERY = 12
 MOST_CAPTIONS = 12  # in a fuller picture they would hide the objects, so each class is named once
-
-
-class Figure(NamedTuple):
-    uri: str
-    caption: str
 
 
 def sample_rows(dataset: Dataset, split: str) -> list[Row]:
@@ -44,28 +39,24 @@ def rows_by_key(dataset: Dataset, keys: Iterable[str]) -> dict[str, Row]:
     return found
 
 
-def as_stored(row: Row, classes: Sequence[str]) -> Figure:
+def as_stored(row: Row, classes: Sequence[str]) -> Photo:
     width, height = images.fitted_size(row.width, row.height, SIDE)
     pixels = images.resize(images.decode_stored(row.image, row.width / width), width, height)
     boxes = row.box_array * ([width / row.width, height / row.height] * 2)
     labels = np.where(row.crowd, IGNORED_LABEL, row.labels).astype(int).tolist()
-    return Figure(_drawn(pixels, boxes, labels, classes), row.key)
+    return Photo.of(_drawn(pixels, boxes, labels, classes), row.key)
 
 
-def as_augmented(row: Row, classes: Sequence[str], policy: AugmentConfig, place: int) -> Figure:
+def as_augmented(row: Row, classes: Sequence[str], policy: AugmentConfig, place: int) -> Photo:
     sample = augment(row, policy, SIDE, seed=0, step=0, place=place)
     labels = sample.labels.tolist() + [IGNORED_LABEL] * len(sample.ignored_regions)
     boxes = np.concatenate([sample.boxes, sample.ignored_regions])
-    return Figure(_drawn(sample.image, boxes, labels, classes), f"{policy.policy}: {row.key}")
+    return Photo.of(_drawn(sample.image, boxes, labels, classes), f"{policy.policy}: {row.key}")
 
 
-def data_uri(media_type: str, data: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
-
-
-def _drawn(pixels: np.ndarray, boxes: np.ndarray, labels: list[int], classes: Sequence[str]) -> str:
+def _drawn(pixels: np.ndarray, boxes: np.ndarray, labels: list[int], classes: Sequence[str]) -> Image.Image:
     captions = [
         classes[label] if label != IGNORED_LABEL and (len(labels) <= MOST_CAPTIONS or labels.index(label) == i) else ""
         for i, label in enumerate(labels)
     ]
-    return data_uri("image/jpeg", images.encode_jpeg(np.asarray(draw_boxes(pixels, boxes, labels, captions)), 80))
+    return draw_boxes(pixels, boxes, list(map(class_color, labels)), captions)

@@ -1,13 +1,11 @@
-"""The dataset's page: one HTML file that needs no network and runs no script."""
+"""The dataset's page."""
 
 from itertools import chain, cycle
 from pathlib import Path
 
-import jinja2
-
+from yoloformer import pages
 from yoloformer.config import AugmentConfig, Config
 from yoloformer.data.dataset import Dataset
-from yoloformer.errors import UserError
 from yoloformer.findings import Cause
 from yoloformer.inspection import summary
 from yoloformer.inspection.box_sizes import describe_box_sizes
@@ -15,13 +13,11 @@ from yoloformer.inspection.galleries import as_augmented, as_stored, rows_by_key
 from yoloformer.storage import Location
 
 PAIRS_SHOWN = 4  # per split
-GENERATOR = '<meta name="generator" content="yoloformer">'
 POLICIES = (AugmentConfig(policy="basic"), AugmentConfig(policy="randaugment"), AugmentConfig(policy="augmix"))
 
 
 def write_page(dataset: Dataset, file: Location) -> None:
-    if file.exists() and GENERATOR.encode() not in file.read_bytes():
-        raise UserError(f"{file} is not a page of yoloformer's, and would be overwritten. Give another --out.")
+    pages.require_replaceable(file)
     manifest, classes = dataset.manifest, dataset.manifest.classes
     samples = {split: sample_rows(dataset, split) for split in manifest.splits}
     galleries = {split: [as_stored(row, classes) for row in rows] for split, rows in samples.items()}
@@ -32,10 +28,9 @@ def write_page(dataset: Dataset, file: Location) -> None:
     shown = {split: copies.pairs[:PAIRS_SHOWN] for split, copies in manifest.near_copies.items()}
     rows = rows_by_key(dataset, chain.from_iterable(chain.from_iterable(shown.values())))
     shares = dataset.box_sizes()
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
-    )
-    page = environment.get_template("page.html").render(
+    pages.write_page(
+        Path(__file__).with_suffix(".html"),
+        file,
         name=dataset.location.name,
         manifest=manifest,
         warnings=summary.warnings(manifest),
@@ -47,4 +42,3 @@ def write_page(dataset: Dataset, file: Location) -> None:
         copies={split: [as_stored(rows[k], classes) for pair in pairs for k in pair] for split, pairs in shown.items()},
         galleries=galleries,
     )
-    file.write_bytes(page.encode())

@@ -1,19 +1,12 @@
 """A dataset's manifest as tables and warnings, for the terminal and for the page."""
 
-from typing import NamedTuple
-
 from yoloformer.data.manifest import Manifest
 from yoloformer.errors import first_few
 from yoloformer.findings import Cause
 from yoloformer.sources.record import SPLITS
-from yoloformer.terminal import say, show_table
+from yoloformer.terminal import Table, say, show_table
 
 FEW_BOXES = 10
-
-
-class Table(NamedTuple):
-    headings: list[str]
-    rows: list[list[object]]
 
 
 def split_table(manifest: Manifest) -> Table:

@@ -1,11 +1,15 @@
 """Convolutional self-attention, and the transformer block around it."""
 
+import importlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from yoloformer.model import variants
 from yoloformer.model.layers import ConvUnit
 from yoloformer.model.mish import Mish
 from yoloformer.model.regularizers import shake
@@ -90,27 +94,40 @@ class SelfAttention(nn.Module):
         super().__init__()
         gate = spec.gate_width(width)
         self.gates = FusedGates(width, spec)
-        self.value_norm = nn.BatchNorm2d(gate)
+        self.value_norm: nn.Module = nn.BatchNorm2d(gate)
         self.activation = Mish()
+        self.weigh = nn.Sigmoid()
         self.mix = ConvUnit(gate, gate, 1)
         self.expand = ConvUnit(gate, width, 3)
-        nn.init.zeros_(self.expand.norm.weight)
+        nn.init.zeros_(self.expand.get_parameter("norm.weight"))
 
     def forward(self, x: Tensor, shake_weights: Tensor | None = None) -> Tensor:
         query, key, value = self.gates(x, shake_weights)
         value = value.contiguous(memory_format=torch.channels_last)  # a slice would take batch norm's slow path
-        return x + self.expand(self.mix(self.activation(self.value_norm(value)) * torch.sigmoid(query * key)))
+        return x + self.expand(self.mix(self.activation(self.value_norm(value)) * self.weigh(query * key)))
+
+
+AttentionMaker = Callable[[int], nn.Module]
+"""From a block's width to its attention layer."""
+
+
+def attention_maker(name: str, gate_ratio: float = 0.5, shake_shake: bool = False) -> AttentionMaker | None:
+    if name in variants.ADDED:
+        return importlib.import_module(f"{variants.__name__}.{name}").Attention
+    return (
+        None if name == "none" else partial(SelfAttention, spec=AttentionSpec(VARIANTS[name], gate_ratio, shake_shake))
+    )
 
 
 class TransformerBlock(nn.Module):
     """Starts as a per-channel scaling of its input, so that a deep stack of them loses no features."""
 
-    def __init__(self, width: int, spec: AttentionSpec) -> None:
+    def __init__(self, width: int, attention: AttentionMaker) -> None:
         super().__init__()
         self.entry = nn.Conv2d(width, width, 1)
-        self.attention_norm = nn.BatchNorm2d(width)
-        self.attention = SelfAttention(width, spec)
-        self.mlp_norm = nn.BatchNorm2d(width)
+        self.attention_norm: nn.Module = nn.BatchNorm2d(width)
+        self.attention = attention(width)
+        self.mlp_norm: nn.Module = nn.BatchNorm2d(width)
         self.mlp_in = nn.Conv2d(width, width, 1)
         self.activation = Mish()
         self.mlp_out = nn.Conv2d(width, width, 1)
@@ -120,5 +137,5 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, shake_weights: Tensor | None = None) -> Tensor:
         x = self.entry(x)
-        x = x + self.attention(self.attention_norm(x), shake_weights)
+        x = x + self.attention(self.attention_norm(x), *([] if shake_weights is None else [shake_weights]))
         return x + self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x))))

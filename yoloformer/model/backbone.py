@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from yoloformer.errors import UserError, nearest
-from yoloformer.model.attention import AttentionSpec, TransformerBlock
+from yoloformer.model.attention import AttentionMaker, TransformerBlock
 from yoloformer.model.layers import ConvUnit
 
 STRIDES = (8, 16, 32)
@@ -47,7 +47,7 @@ class ResidualBlock(nn.Module):
         return x + self.body(x)
 
 
-def _block(width: int, inner: int, attention: AttentionSpec | None) -> nn.Module:
+def _block(width: int, inner: int, attention: AttentionMaker | None) -> nn.Module:
     return TransformerBlock(width, attention) if attention else ResidualBlock(width, inner)
 
 
@@ -58,7 +58,7 @@ def _per_block(shake: Tensor | None) -> Iterator[Tensor | None]:
 class Stage(nn.Module):
     """Halves the resolution, then sends one copy of the features through the blocks and one around them."""
 
-    def __init__(self, width: int, path_width: int, blocks: int, attention: AttentionSpec | None) -> None:
+    def __init__(self, width: int, path_width: int, blocks: int, attention: AttentionMaker | None) -> None:
         super().__init__()
         self.downsample = ConvUnit(width // 2, width, 3, stride=2)
         self.bypass = ConvUnit(width, path_width, 1)
@@ -76,15 +76,15 @@ class Stage(nn.Module):
 
 
 class CSPDarknet(nn.Module):
-    def __init__(self, size: Size, attention: AttentionSpec | None) -> None:
+    def __init__(self, size: Size, attention: AttentionMaker | None) -> None:
         super().__init__()
         self.block_count = sum(size.blocks)
         self.stem = ConvUnit(3, size.stem, 3)
         self.stages = nn.ModuleList()
         for index, blocks in enumerate(size.blocks):
             width = size.stem * 2 ** (index + 1)
-            spec = attention if index >= size.plain_stages else None
-            self.stages.append(Stage(width, width // 2 if index else width, blocks, spec))
+            own = attention if index >= size.plain_stages else None
+            self.stages.append(Stage(width, width // 2 if index else width, blocks, own))
 
     def forward(self, images: Tensor, shake: Tensor | None = None) -> list[Tensor]:
         x, shake_weights, outputs = self.stem(images), _per_block(shake), []
@@ -100,7 +100,7 @@ class TimmBackbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, name: str, size: Size, attention: AttentionSpec | None) -> None:
+    def __init__(self, name: str, size: Size, attention: AttentionMaker | None) -> None:
         super().__init__()
         self.name, self.block_count = name, len(STRIDES)
         self.body = _timm_features(name, pretrained=False)

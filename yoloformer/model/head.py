@@ -25,6 +25,10 @@ class Predictions(NamedTuple):
     classes: Tensor
     """(images, rows, classes) logits."""
 
+    def scores(self) -> Tensor:
+        """(images, rows, classes), from 0 to 1."""
+        return self.objectness.sigmoid().unsqueeze(2) * self.classes.sigmoid()
+
 
 class Head(nn.Module):
     anchors: Tensor

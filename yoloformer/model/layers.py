@@ -11,7 +11,7 @@ class ConvUnit(nn.Module):
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, leaky: bool = False) -> None:
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs)
         self.activation: nn.Module = nn.LeakyReLU(0.1, inplace=True) if leaky else Mish()
 
     def forward(self, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from yoloformer.config import ModelConfig, Settings
-from yoloformer.model.attention import VARIANTS, AttentionSpec
+from yoloformer.model.attention import attention_maker
 from yoloformer.model.backbone import SIZES, CSPDarknet, TimmBackbone
 from yoloformer.model.head import Head, Predictions
 from yoloformer.model.neck import Neck
@@ -32,9 +32,7 @@ class YoloFormer(nn.Module):
         self.blueprint = blueprint
         config = blueprint.model
         size = SIZES[config.size]
-        attention = None
-        if config.attention != "none":
-            attention = AttentionSpec(VARIANTS[config.attention], config.gate_ratio, blueprint.shake_shake)
+        attention = attention_maker(config.attention, config.gate_ratio, blueprint.shake_shake)
         self.backbone: CSPDarknet | TimmBackbone = (
             TimmBackbone(config.backbone, size, attention) if config.backbone else CSPDarknet(size, attention)
         )
@@ -44,5 +42,5 @@ class YoloFormer(nn.Module):
 
     def forward(self, images: Tensor, noise: Noise = Noise()) -> Predictions:  # noqa: B008
         """`images` is (images, height, width, 3) RGB bytes, with sides that are multiples of 32."""
-        pixels = images.permute(0, 3, 1, 2).to(self.head.anchors.dtype) / 255  # channels-last without a copy
+        pixels = images.permute(0, 3, 1, 2).to(next(self.parameters()).dtype) / 255  # channels-last without a copy
         return self.head(self.neck(self.backbone(pixels, noise.shake)), noise.drop)

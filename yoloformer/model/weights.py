@@ -4,16 +4,17 @@ import json
 from collections.abc import Mapping
 
 import safetensors.torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from torch import Tensor
 
+from yoloformer.config import ATTENTIONS
 from yoloformer.errors import UserError
 from yoloformer.model.files import WEIGHTS_NAME, weights_file
 from yoloformer.model.network import Blueprint, YoloFormer
 from yoloformer.storage import Location
 
 FORMAT_VERSION = 1
+METADATA_KEY = "yoloformer"
 HEADER_LENGTH_BYTES = 8
 
 
@@ -22,9 +23,31 @@ def serialize(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = N
     return safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata)
 
 
+def describe(blueprint: Blueprint, **more: object) -> str:
+    """What a weights file or an export carries under `METADATA_KEY`."""
+    return json.dumps({"version": FORMAT_VERSION, "blueprint": blueprint.model_dump(mode="json"), **more})
+
+
+def described(description: str, file: Location) -> Blueprint:
+    try:
+        document = json.loads(description)
+        if document["version"] > FORMAT_VERSION:
+            raise UserError(f"{file} was written by a newer yoloformer. Upgrade to read it.")
+        if (attention := document["blueprint"]["model"]["attention"]) not in ATTENTIONS:
+            raise UserError(
+                f"{file} needs the added attention {attention!r}. Put its file in yoloformer/model/variants."
+            )
+        return Blueprint.model_validate(document["blueprint"])
+    except (ValueError, KeyError, TypeError):
+        raise not_a_model(file) from None
+
+
+def not_a_model(file: Location) -> UserError:
+    return UserError(f"{file} is damaged or is not a yoloformer model. Give a run's {WEIGHTS_NAME}, or an export.")
+
+
 def save_weights(file: Location, blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> None:
-    description = {"version": FORMAT_VERSION, "blueprint": blueprint.model_dump(mode="json")}
-    file.write_bytes(serialize(tensors, {"yoloformer": json.dumps(description)}))
+    file.write_bytes(serialize(tensors, {METADATA_KEY: describe(blueprint)}))
 
 
 def read_weights(model: Location) -> tuple[Blueprint, dict[str, Tensor]]:
@@ -34,12 +57,9 @@ def read_weights(model: Location) -> tuple[Blueprint, dict[str, Tensor]]:
         tensors = safetensors.torch.load(data)
         # The library reads metadata only from a local path.
         header_end = HEADER_LENGTH_BYTES + int.from_bytes(data[:HEADER_LENGTH_BYTES], "little")
-        description = json.loads(json.loads(data[HEADER_LENGTH_BYTES:header_end])["__metadata__"]["yoloformer"])
-        if description["version"] > FORMAT_VERSION:
-            raise UserError(f"{file} was written by a newer yoloformer. Upgrade to read it.")
-        return Blueprint.model_validate(description["blueprint"]), tensors
-    except (SafetensorError, KeyError, ValidationError):
-        raise UserError(f"{file} is damaged or is not a yoloformer model. Give the {WEIGHTS_NAME} of a run.") from None
+        return described(json.loads(data[HEADER_LENGTH_BYTES:header_end])["__metadata__"][METADATA_KEY], file), tensors
+    except (SafetensorError, KeyError):
+        raise not_a_model(file) from None
 
 
 def load_network(model: Location) -> YoloFormer:

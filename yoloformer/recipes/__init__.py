@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from yoloformer.config import AugmentConfig, Config, Settings, flag_of, flatten
-from yoloformer.errors import UserError, nearest
+from yoloformer.errors import ConflictingSettings, UserError, nearest
 from yoloformer.storage import Location
 
 NAMED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
@@ -20,7 +20,7 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 
 def load_config(recipe: str | Location = DEFAULT, overrides: Mapping[str, Any] | None = None) -> Config:
     """The config of a named recipe or a YAML file, under `overrides`, whose keys are dotted field names."""
-    values = _layered(_read_recipe(recipe), dict(overrides or {}))
+    values = layered(recipe_values(recipe), dict(overrides or {}))
     return validated(Config, values, origin="" if str(recipe) in NAMED else f" (with the recipe {recipe})")
 
 
@@ -47,12 +47,18 @@ def validated(kind: type[SettingsT], values: Mapping[str, Any], origin: str = ""
     except ValidationError as invalid:
         error = invalid.errors()[0]
         if error["type"] == "value_error":
-            raise UserError(f"{error['ctx']['error']}{origin}.") from None
+            is_one_setting = ".".join(map(str, error["loc"])) in known
+            raise (UserError if is_one_setting else ConflictingSettings)(f"{error['ctx']['error']}{origin}.") from None
         flag = flag_of(".".join(part for part in error["loc"] if isinstance(part, str)))
         raise UserError(f"{flag} cannot be {error['input']!r}{origin}. {error['msg']}.") from None
 
 
-def _read_yaml(file: Location) -> dict[str, Any]:
+def dotted(nested: dict[str, Any]) -> dict[str, Any]:
+    """Settings may be nested or dotted, and spelled with dashes or underscores."""
+    return {name.replace("-", "_"): value for name, value in flatten(nested).items()}
+
+
+def read_yaml(file: Location) -> dict[str, Any]:
     try:
         document = yaml.safe_load(file.read_bytes())
     except yaml.YAMLError as error:
@@ -62,24 +68,26 @@ def _read_yaml(file: Location) -> dict[str, Any]:
     return document
 
 
-def _read_recipe(recipe: str | Location) -> dict[str, Any]:
+def recipe_values(recipe: str | Location) -> dict[str, Any]:
     file = Location.of(NAMED.get(str(recipe), recipe))
     if not file.is_file():
         raise UserError(f"--recipe {recipe} is neither a file nor one of {', '.join(NAMED)}.")
-    values = {name.replace("-", "_"): value for name, value in flatten(_read_yaml(file)).items()}
+    values = dotted(read_yaml(file))
     base = values.pop("recipe", None)
     if base is None:
         return values
     if str(base) not in NAMED:
         raise UserError(f"{file}: `recipe: {base}` must name one of {', '.join(NAMED)}.")
-    return _layered(_read_recipe(base), values)
+    return layered(recipe_values(base), values)
 
 
-def _layered(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
-    """`top` over `base`, less those settings of `base` that `top` makes meaningless."""
-    displaced: dict[str, Any] = {}
-    if top.get("epochs") or top.get("minutes"):
-        displaced |= {"epochs": None, "minutes": None}
-    if "augment.policy" in top and not AugmentConfig.model_construct(policy=top["augment.policy"]).allows_mosaics:
-        displaced["augment.mosaic"] = None
-    return base | displaced | top
+def layered(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Each layer over those before it, less their settings that it makes meaningless."""
+    values: dict[str, Any] = {}
+    for top in layers:
+        if top.get("epochs") or top.get("minutes"):
+            values |= {"epochs": None, "minutes": None}
+        if "augment.policy" in top and not AugmentConfig.model_construct(policy=top["augment.policy"]).allows_mosaics:
+            values["augment.mosaic"] = None
+        values |= top
+    return values

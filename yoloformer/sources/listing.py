@@ -23,8 +23,8 @@ LITTER = ("__MACOSX", "@eaDir")
 class Listing:
     """Image and annotation files below `root`, as sorted relative paths."""
 
-    def __init__(self, root: Location) -> None:
-        self.root = root
+    def __init__(self, root: Location, image_suffixes: tuple[str, ...] = images.SUFFIXES) -> None:
+        self.root, self._image_suffixes = root, image_suffixes
         self.images: list[str] = []
         self.annotations: list[str] = []
         self._oversized: set[str] = set()
@@ -84,7 +84,7 @@ class Listing:
 
     def _add(self, file: FileInfo) -> None:
         path, suffix = file.path[len(self.root.path) :].lstrip("/"), suffix_of(file.path)
-        if suffix in images.SUFFIXES:
+        if suffix in self._image_suffixes:
             self.images.append(path)
             self._stamps[path] = file.size + (file.mtime_ns or 0)
         elif suffix in ANNOTATION_LIMITS:

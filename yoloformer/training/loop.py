@@ -10,6 +10,8 @@ import torch
 
 from yoloformer.data.loader import TrainingChunks
 from yoloformer.errors import UserError
+from yoloformer.evaluation.match_file import save_matches, split_digest
+from yoloformer.evaluation.voc import score_matches
 from yoloformer.model.loss import LOSS_NAMES
 from yoloformer.training import planning
 from yoloformer.training.checkpoints import Checkpoint, Checkpoints
@@ -17,7 +19,7 @@ from yoloformer.training.journal import Journal
 from yoloformer.training.run import Job, Plan, Result
 from yoloformer.training.team import Team
 from yoloformer.training.trainer import StepResult, Trainer
-from yoloformer.training.validation import score_split
+from yoloformer.training.validation import match_split
 
 MOST_SKIPS_IN_A_ROW = 20  # enough for float16's loss scale to come down from any start
 MOST_LOADERS = 16
@@ -59,7 +61,7 @@ def _run_steps(journal: Journal, loaders: int, should_stop: Callable[[], bool]) 
             return {"status": "diverged", "message": _divergence(journal, result)}
         at_milestone = progress.step % validation_interval == 0 or progress.step == total
         if at_milestone and job.dataset.size(split):
-            scores = score_split(trainer.average, job.dataset, split, team)
+            scores = score_matches(match_split(trainer.average, job.dataset, split, team), job.dataset.manifest.classes)
             journal.record_scores(split, scores)
             journal.keep_if_best(scores)
         if at_milestone or result.stop or journal.checkpoint_is_due:
@@ -73,17 +75,33 @@ def _finish(journal: Journal) -> dict[str, Any]:
     """Saves the chosen weights, and scores them on the split that had no say in the choice."""
     job, progress, network = journal.job, journal.progress, journal.trainer.average
     journal.save_model()
-    chosen_on, scores = None, {}
+    chosen_on = None
+    scores: dict[str, Any] = {}
     if journal.best:
         network.load_state_dict(journal.best)
         chosen_on = job.config.validation.split
         scores[chosen_on] = progress.best_scores
-    for split in ("val", "test"):
-        if split not in scores and job.dataset.size(split):
-            final = score_split(network, job.dataset, split, journal.team)
+    held_out = [split for split in ("val", "test") if job.dataset.size(split)]
+    for split in held_out:
+        is_reported = split == held_out[-1]
+        if is_reported or split not in scores:
+            matches = match_split(network, job.dataset, split, journal.team)
+            if is_reported and journal.may_write():
+                save_matches(job.run.location, matches)
+        if split not in scores:
+            final = score_matches(matches, job.dataset.manifest.classes)
             journal.record_scores(split, final)
             scores[split] = final.as_json()
-    return {"status": "finished", "best_step": progress.best_step, "chosen_on": chosen_on, "scores": scores}
+    data = {split: split_digest(job.dataset.manifest, split) for split in held_out}
+    return {
+        "status": "finished",
+        "best_step": progress.best_step,
+        "chosen_on": chosen_on,
+        "scores": {
+            split: scores[split] | {"data": data[split], "notes": job.dataset.manifest.near_copy_notes(split)}
+            for split in held_out
+        },
+    }
 
 
 def _resume(job: Job, team: Team, loaders: int) -> Journal:

@@ -158,4 +158,5 @@ def compile_norms_with_mish(network: nn.Module, team: Team, dtype: torch.dtype) 
     TeamNorm(nn.BatchNorm2d(16), Team(team.device, team.cores), kernels)(sample).backward(torch.ones_like(sample))
     for unit in list(network.modules()):
         if isinstance(unit, ConvUnit) and isinstance(unit.activation, mish.Mish):
+            assert isinstance(unit.norm, nn.BatchNorm2d)
             unit.norm, unit.activation = TeamNorm(unit.norm, team, kernels), nn.Identity()

@@ -17,7 +17,7 @@ from yoloformer.errors import UserError
 from yoloformer.training.run import Job, Plan
 from yoloformer.training.team import Team
 from yoloformer.training.trainer import Trainer
-from yoloformer.training.validation import score_split
+from yoloformer.training.validation import match_split
 
 VALIDATIONS, MOST_EPOCHS_UNVALIDATED = 5, 10
 # Compiling costs about 20 s on a CPU the first time and 3 s after, and minutes on a GPU.
@@ -88,7 +88,7 @@ def steps_in_time(job: Job, team: Team, trainer: Trainer, loaders: int, rewind: 
     config, dataset = job.config, job.dataset
     step_seconds = _time_steps(job, team, trainer, loaders)
     sample = min(TIMED_IMAGES * team.size, dataset.size("train"))
-    _, image_seconds = (_seconds(lambda: score_split(trainer.average, dataset, "train", team, sample)) for _ in "12")
+    _, image_seconds = (_seconds(lambda: match_split(trainer.average, dataset, "train", team, sample)) for _ in "12")
     checkpoint_seconds = _seconds(rewind)
     validated = config.validation.split
     validation_seconds = dataset.size(validated) * image_seconds / sample + checkpoint_seconds

@@ -128,7 +128,7 @@ class Run:
             return
         changes = []
         if self.config_file.is_file():
-            changes = differences(self.config().flattened(), _shareable(config).flattened())
+            changes = differences(self.config().flattened(), shareable(config).flattened())
         if dataset and launch.fingerprint != dataset.manifest.fingerprint:
             changes.append(f"its data, from {launch.dataset}, differs from what {dataset.location} holds now")
         if changes:
@@ -155,7 +155,7 @@ class Run:
         )
         self.write(launch)
         self.remove(Result)
-        self.config_file.write_bytes(yaml.safe_dump(_shareable(config).model_dump(), sort_keys=False).encode())
+        self.config_file.write_bytes(yaml.safe_dump(shareable(config).model_dump(), sort_keys=False).encode())
         return launch
 
     def _file_of(self, kind: type[BaseModel]) -> Location:
@@ -179,7 +179,7 @@ class Job:
         return (self.config.minutes or 0) * 60 - (time.time() - self.started)
 
 
-def _shareable(config: Config) -> Config:
+def shareable(config: Config) -> Config:
     return Config.model_validate_json(without_credentials(config.model_dump_json(indent=0)))
 
 

@@ -1,5 +1,6 @@
 """Checking a run before it starts, and giving it its first checkpoint. Workers then only ever resume."""
 
+import re
 import tempfile
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 from yoloformer.config import Config
 from yoloformer.data.classes import match_classes
 from yoloformer.data.dataset import Dataset
-from yoloformer.errors import UserError
+from yoloformer.errors import UserError, first_few
+from yoloformer.model import darknet
 from yoloformer.model.anchors import darknet_anchors, kmeans_anchors
 from yoloformer.model.backbone import TimmBackbone
 from yoloformer.model.head import ANCHORS_PER_CELL
@@ -59,8 +61,9 @@ def _load_imagenet_weights(backbone: TimmBackbone, weights: str | None) -> None:
 
 def _load_earlier_weights(network: YoloFormer, model: Location) -> str:
     """Everything but the outputs of new classes, which keep their first values."""
-    earlier, tensors = read_weights(model)
-    own, classes = network.state_dict(), network.blueprint.classes
+    earlier, tensors = (darknet.read_darknet if model.name.endswith(darknet.SUFFIX) else read_weights)(model)
+    own = {name: tensor for name, tensor in network.state_dict().items() if tensor.is_floating_point()}
+    classes = network.blueprint.classes
     sources = np.array(match_classes(classes, earlier.classes))
     known = np.flatnonzero(sources >= 0)
     shared = np.arange(BOX_AND_OBJECTNESS)
@@ -78,7 +81,8 @@ def _load_earlier_weights(network: YoloFormer, model: Location) -> str:
             f"--model.backbone {theirs.backbone or 'none'} --model.attention {theirs.attention}."
         )
     network.load_state_dict(fitting, strict=False)
+    fresh = dict.fromkeys(re.sub(r"\.blocks\..*", "", name) for name in own if name not in fitting)
     return (
         f"Loaded {len(fitting)} of {len(own)} tensors from {model}, "
         f"with the outputs of {len(known)} of the {len(classes)} classes."
-    )
+    ) + (f" The blocks of {first_few(fresh)} start anew, in whole or in part." if fresh else "")

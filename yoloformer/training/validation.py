@@ -5,16 +5,19 @@ from itertools import chain
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.loader import share_of
 from yoloformer.evaluation.scoring import detect_rows
-from yoloformer.evaluation.voc import VocScores, match, score_matches
+from yoloformer.evaluation.voc import Matches, match
+from yoloformer.inference.backends import TorchBackend
 from yoloformer.inference.detector import Detector
 from yoloformer.model.network import YoloFormer
 from yoloformer.training.team import Team
 
 
-def score_split(network: YoloFormer, dataset: Dataset, split: str, team: Team, images: int | None = None) -> VocScores:
-    """The same scores on every worker. `images` limits them to the split's first few."""
+def match_split(
+    network: YoloFormer, dataset: Dataset, split: str, team: Team, images: int | None = None
+) -> list[Matches]:
+    """Of all images, on every worker. `images` limits them to the split's first few."""
     (rows,) = dataset.cached(split)
     everyone = range(len(rows))[:images]
     mine = (rows[index] for index in everyone[share_of(len(everyone), team.rank, team.size)])
-    matches = [match(truth, found) for truth, found in detect_rows(Detector(network), mine, dataset.manifest)]
-    return score_matches(list(chain.from_iterable(team.gather(matches))), dataset.manifest.classes)
+    found = detect_rows(Detector(TorchBackend(network)), mine, dataset.manifest)
+    return list(chain.from_iterable(team.gather([match(*pair) for pair in found])))

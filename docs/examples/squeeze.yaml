@@ -1,0 +1,4 @@
+recipe: scratch
+baseline: sh
+grid:
+  model.attention: [sh, mh, mb, mhmb, squeeze]

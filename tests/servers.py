@@ -1,0 +1,167 @@
+"""Real servers on loopback: S3, MLflow and a Ray cluster. Each is ended with everything that it started."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import requests
+from pyarrow import fs
+
+ROOT = Path(__file__).parent.parent
+PATH = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+def program(name):
+    return shutil.which(name, path=PATH) or pytest.skip(f"needs {name} (see docs/development.md)")
+
+
+def wait_for(condition, process=None, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        assert process is None or process.poll() is None or condition(), process.stdout and process.stdout.read()
+        time.sleep(0.05)
+
+
+def free_ports(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [one.getsockname()[1] for one in sockets]
+    for one in sockets:
+        one.close()
+    return ports
+
+
+def answers(url):
+    with suppress(requests.RequestException):
+        return requests.get(url, timeout=5).status_code < 500
+    return False
+
+
+def kill_tree(process):
+    with suppress(psutil.NoSuchProcess):
+        for member in [process, *process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
+
+
+@contextmanager
+def running(*command, log, env=None, **options):
+    with Path(log).open("a") as output:
+        environment = os.environ | {"PATH": PATH} | (env or {})
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment, **options)
+        try:
+            yield process
+        finally:
+            kill_tree(process)
+            process.wait()
+
+
+@contextmanager
+def s3_server(folder):
+    """Yields the environment that reaches the bucket `bucket`."""
+    key, secret = "tester", secrets.token_hex(16)
+    identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"-{service}.port{kind}" for service in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    flags = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", f"-s3.config={folder}/s3.json"]
+    flags += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.raftHashicorp", "-master.volumeSizeLimitMB=256"]
+    endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
+    with running(
+        program("weed"), "server", *flags, *(f"{n}={p}" for n, p in ports.items()), log=folder / "log"
+    ) as weed:
+        wait_for(lambda: answers(endpoint), weed)
+        store = fs.S3FileSystem(
+            access_key=key,
+            secret_key=secret,
+            endpoint_override=endpoint,
+            region="us-east-1",
+            allow_bucket_creation=True,
+        )
+        store.create_dir("bucket")
+        yield {
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": secret,
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+
+
+@contextmanager
+def mlflow_server(folder):
+    """Yields the server's process, and the environment that reaches it."""
+    (port,), password = free_ports(1), secrets.token_hex(12)
+    script, env = ROOT / "cluster/mlflow-server.sh", {"MLFLOW_AUTH_ADMIN_PASSWORD": password}
+    with running(script, folder / "store", "--port", port, log=folder / "log", env=env) as server:
+        uri = f"http://127.0.0.1:{port}"
+        wait_for(lambda: answers(f"{uri}/health"), server)
+        yield (
+            server,
+            {"MLFLOW_TRACKING_URI": uri, "MLFLOW_TRACKING_USERNAME": "admin", "MLFLOW_TRACKING_PASSWORD": password},
+        )
+
+
+class Cluster:
+    """A head and two nodes of one CPU, from cluster/local-nodes.sh."""
+
+    def __init__(self, stack, env):
+        self.stack, self.folder = stack, Path(tempfile.mkdtemp(prefix="ray"))  # short, since Ray keeps sockets in it
+        stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self.port, dashboard = free_ports(2)
+        self.address = f"http://127.0.0.1:{dashboard}"
+        self.env = env | {
+            "PATH": PATH,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_TMPDIR": str(self.folder),
+            "RAY_PORT": str(self.port),
+            "RAY_DASHBOARD_PORT": str(dashboard),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }
+        self.script = self._start(ROOT / "cluster/local-nodes.sh", 2)
+        wait_for(lambda: self._living_nodes() == 3, self.script)
+
+    def submit(self, *command):
+        """The job's output is in the returned process's `log`."""
+        log = Path(tempfile.mkdtemp(dir=self.folder)) / "log"
+        job = self._start(
+            "ray", "job", "submit", "--address", self.address, "--working-dir", ".", "--", *command, log=log
+        )
+        job.log = log
+        return job
+
+    def yoloformer(self, *arguments):
+        return self.submit("python", "-m", "yoloformer", *arguments)
+
+    def kill_a_node(self):
+        kill_tree([node for node in self.script.children() if "--address" in node.cmdline()][-1])
+
+    def add_a_node(self):
+        flags = ("--num-cpus", 1, "--object-store-memory", 200_000_000, "--dashboard-agent-listen-port", 0, "--block")
+        self._start("ray", "start", "--address", f"127.0.0.1:{self.port}", "--node-ip-address", "127.0.0.1", *flags)
+
+    def _start(self, *command, log=None):
+        return self.stack.enter_context(running(*command, log=log or self.folder / "log", env=self.env, cwd=ROOT))
+
+    def _living_nodes(self):
+        with suppress(requests.RequestException, KeyError):
+            headers = {"Authorization": f"Bearer {self.env['RAY_AUTH_TOKEN']}"}
+            nodes = requests.get(f"{self.address}/api/v0/nodes", headers=headers, timeout=5).json()
+            return sum(node["state"] == "ALIVE" for node in nodes["data"]["result"]["result"])
+        return 0
+
+
+def output_of(job, code=0):
+    ended = job.wait(600)
+    assert ended == code, job.log.read_text()
+    return job.log.read_text()

@@ -1,0 +1,157 @@
+"""Using a trained model: from Python, on video, on Ray, and behind MLflow's server."""
+
+import base64
+import json
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+import requests
+import torch
+from files import encoded, write
+from PIL import Image
+from pyarrow import parquet
+from servers import answers, free_ports, running, wait_for
+from test_model import network
+from test_training import run_at
+
+from yoloformer import Detector, UserError
+from yoloformer.images import decode_stored
+from yoloformer.inference.attention_maps import attention_blocks
+from yoloformer.inference.folding import fold_norms
+from yoloformer.inference.video import read_video, writing_video
+from yoloformer.storage import Location
+from yoloformer.training.run import Result
+
+
+@pytest.fixture(scope="module")
+def detector(trained):
+    return Detector.load(trained)
+
+
+@pytest.fixture
+def photos(shapes, tmp_path):
+    return [write(tmp_path / "in" / f"{row.name}.jpg", row.image) for row in shapes.rows("test")]
+
+
+def lines(out):
+    return [json.loads(line) for line in (out / "detections.jsonl").read_text().splitlines()]
+
+
+def assert_same_detections(one, other, pixels=0.02):
+    assert [d["label"] for d in one] == [d["label"] for d in other]
+    np.testing.assert_allclose([d["box"] for d in one], [d["box"] for d in other], atol=pixels)
+
+
+def test_the_api_imports_neither_ray_nor_mlflow(trained, photos):
+    code = "from yoloformer import Detector; import sys; print(len(Detector.load(sys.argv[1])(sys.argv[2], 0.05)), *sys.modules)"
+    count, *modules = subprocess.check_output([sys.executable, "-c", code, trained, photos[0]], text=True).split()
+    assert int(count) > 0 and not {"ray", "mlflow"} & set(modules)
+
+
+def test_every_form_of_an_image_gives_the_same_detections(detector, photos):
+    image = Image.open(photos[0])
+    pixels, turned, exif = np.asarray(image), image.transpose(Image.Transpose.ROTATE_90), image.getexif()
+    exif[0x0112] = 6
+    turned.info["exif"] = exif.tobytes()
+    forms = [str(photos[0]), photos[0].read_bytes(), image, image.convert("RGBA"), pixels, turned]
+    forms += [np.asarray(image.convert("RGBA")), pixels[..., ::-1].copy()[..., ::-1], encoded(turned, "PNG", exif=exif)]
+    expected = detector(photos[0], 0.05).as_json()["detections"]
+    assert expected
+    for found in (*detector(forms, 0.05), *detector(np.stack([pixels] * 2), 0.05)):
+        assert_same_detections(found.as_json()["detections"], expected)
+    assert detector([]) == [] and detector(pixels[..., 0]).width == image.width
+
+
+@pytest.mark.parametrize(
+    ("image", "words"),
+    [("nowhere.jpg", "not a file"), (b"text", "truncated"), (np.zeros((9, 9, 3)), "uint8"), ([None], "NoneType")],
+)
+def test_what_is_not_an_image_is_named(detector, image, words):
+    with pytest.raises(UserError, match=words):
+        detector(image)
+
+
+def test_results_are_drawn_and_saved(detector, photos, tmp_path):
+    found = detector(photos[0], 0.05)
+    found.save(tmp_path / "a.png")
+    found.save(tmp_path / "a.json")
+    assert np.array_equal(Image.open(tmp_path / "a.png"), found.draw())
+    assert not np.array_equal(found.draw(), Image.open(photos[0]))
+    assert json.loads((tmp_path / "a.json").read_text())["detections"][0]["label"] == next(iter(found)).label
+
+
+@pytest.mark.parametrize("attention", ["none", "sh", "mb", "mhmb"])
+def test_folding_the_norms_changes_nothing(attention):
+    torch.manual_seed(0)
+    model, images = (
+        network(attention=attention).double().eval(),
+        torch.randint(0, 256, (2, 64, 96, 3), dtype=torch.uint8),
+    )
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point():
+            tensor += (
+                0.1 * (torch.rand_like if "var" in name else torch.randn_like)(tensor) / (1 + (tensor.ndim == 4) * 4)
+            )
+    expected = model(images)
+    torch.testing.assert_close(fold_norms(model)(images), expected)
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+
+
+def test_an_attention_map_lies_over_its_image_without_the_padding(trained, photos, tmp_path, cli):
+    detector = Detector.load(trained, image_size=256)
+    ramp = (torch.arange(32).view(1, 1, -1, 1) + 0.5).expand(1, 1, 32, 32) / 32
+    attention_blocks(detector.backend)[0].weigh.register_forward_hook(lambda *_: ramp)
+    first, *others = detector.attention_maps(np.zeros((50, 100, 3), np.uint8))
+    assert len(others) == 2 and all(one.shape == (50, 100) for one in (first, *others))
+    np.testing.assert_allclose(first[[0, -1], 0], [0.255, 0.745], atol=0.005)
+    assert cli("predict", trained, photos[0], "--out", tmp_path / "out", "--attention", 3).code == 0
+    assert cli("predict", trained, photos[0], "--out", tmp_path / "out", "--attention", 4).refused("1 to 3")
+
+
+def test_a_video_comes_out_annotated_frame_for_frame(trained, detector, shapes, tmp_path, cli):
+    with writing_video(Location.of(tmp_path / "in/clip 100%d.mp4"), 12.5, 320, 240) as add:
+        for row in shapes.rows("train"):
+            add(cv2.resize(decode_stored(row.image), (320, 240)))
+    write(tmp_path / "in/broken.mp4", "not a video")
+    outcome = cli("predict", trained, tmp_path / "in/*", "--out", tmp_path / "out", "--confidence", 0.1)
+    assert "in 27 images, and skipped 1" in outcome.out
+    given, drawn = (list(read_video(Location.of(tmp_path / f"{f}/clip 100%d.mp4"))) for f in ("in", "out"))
+    assert [line["frame"] for line in lines(tmp_path / "out")] == list(range(27)) and drawn[-1][1:] == (12.5, 27)
+    assert_same_detections(lines(tmp_path / "out")[9]["detections"], detector(given[9][0], 0.1).as_json()["detections"])
+    assert np.abs(drawn[9][0].astype(int) - given[9][0]).max() > 100
+
+
+def test_ray_data_writes_what_one_process_finds(trained, shapes, photos, tmp_path, cli):
+    write(tmp_path / "in/broken.jpg", "")
+    command = ("predict", trained, tmp_path / "in", shapes.location, "--out", tmp_path / "out", "--confidence", 0.1)
+    for engine in ("local", "ray"):
+        assert "in 10 images, and skipped 1" in cli(*command, "--engine", engine).out
+    rows = {row["image"]: row for row in parquet.read_table(tmp_path / "out/detections").to_pylist()}
+    assert len(rows) == 11 and rows[str(tmp_path / "in/broken.jpg")]["error"]
+    for line in lines(tmp_path / "out"):
+        assert_same_detections(rows[line["image"]]["detections"], line["detections"])
+
+
+def test_mlflow_serves_the_registered_model(trained, photos, tmp_path, cli):
+    store, (port,) = f"sqlite:///{trained.parent}/mlflow.db", free_ports(1)
+    env, run = {"MLFLOW_TRACKING_URI": store}, run_at(trained).read(Result).mlflow_run_id
+    register = f"import mlflow; mlflow.register_model('runs:/{run}/model', 'shapes')"
+    with running(sys.executable, "-c", register, log=tmp_path / "log", env=env, cwd=tmp_path) as process:
+        assert process.wait() == 0, (tmp_path / "log").read_text()
+    assert cli("predict", trained, *photos, "--out", tmp_path / "out", "--confidence", 0.1).code == 0
+    serve = ("mlflow", "models", "serve", "-m", "models:/shapes/1", "--env-manager", "local", "--port", port)
+    with running(*serve, log=tmp_path / "log", env=env, cwd=tmp_path) as server:
+        wait_for(lambda: answers(f"http://127.0.0.1:{port}/ping"), server)
+
+        def ask(*images):
+            body = {"dataframe_records": [{"image": image} for image in images], "params": {"confidence": 0.1}}
+            return requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60)
+
+        served = ask(*(base64.b64encode(photo.read_bytes()).decode() for photo in photos)).json()["predictions"]
+        assert ask(str(photos[0])).status_code == 400
+    assert any(line["detections"] for line in served)
+    for theirs, ours in zip(served, lines(tmp_path / "out"), strict=True):
+        assert_same_detections(theirs["detections"], ours["detections"])

@@ -1,0 +1,1 @@
+"""Sweeps on Ray Tune, and reports that say whether a difference between runs is real."""

@@ -1,0 +1,141 @@
+"""A sweep's folder: `sweep.json`, which only the driver writes, and an ordinary run for each trial."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+
+from tune.definition import Design
+from yoloformer.config import Config, differences
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.shards import checksum
+from yoloformer.errors import ConflictingSettings, UserError, nearest
+from yoloformer.storage import Location
+from yoloformer.training.run import Result, Run, shareable
+
+FORMAT_VERSION = 1
+
+
+class Arm(BaseModel):
+    key: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+    """A digest of the config less its seed. Arms with one key share their runs."""
+    config: Config
+    published: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    @classmethod
+    def of(cls, config: Config, published: float | None = None) -> "Arm":
+        unseeded = shareable(config).model_copy(update={"seed": 0})
+        return cls(key=checksum(unseeded.model_dump_json().encode())[:10], config=unseeded, published=published)
+
+
+@dataclass(frozen=True)
+class Trial:
+    key: str
+    config: Config
+
+    @property
+    def name(self) -> str:
+        return f"{self.key}-seed{self.config.seed}"
+
+    def run_in(self, sweep: Location) -> Run:
+        return Run(sweep / "trials" / self.name)
+
+    def with_seed(self, seed: int) -> "Trial":
+        return Trial(self.key, self.config.model_copy(update={"seed": seed}))
+
+
+class Sweep(BaseModel):
+    version: int = FORMAT_VERSION
+    name: str
+    is_search: bool
+    dataset: str
+    fingerprint: str
+    seeds: list[int]
+    arms: dict[str, Arm] = {}
+    baseline: str | None = None
+    left_out: dict[str, str] = {}
+    """Impossible arms, each with its reason."""
+    published_conditions: str = ""
+    stopped: set[str] = set()
+    """Trials that a search ended early."""
+    failures: dict[str, str] = {}
+    """Trials whose last attempt failed, each with its message."""
+
+    def trials(self) -> dict[str, Trial]:
+        """Each distinct trial, under the name of its first arm and its seed."""
+        named: dict[str, tuple[str, Trial]] = {}
+        for seed in self.seeds:
+            for name, arm in self.arms.items():
+                trial = Trial(arm.key, arm.config).with_seed(seed)
+                named.setdefault(trial.name, (f"{name}, seed {seed}", trial))
+        return dict(named.values())
+
+    def status_of(self, trial: Trial, out: Location) -> str:
+        result = trial.run_in(out).read(Result)
+        if result and result.status in ("finished", "diverged"):
+            return result.status
+        if trial.name in self.stopped:
+            return "stopped early"
+        return "failed" if trial.name in self.failures else "unfinished"
+
+
+def read_sweep(folder: Location) -> Sweep | None:
+    sweep = Run(folder).read(Sweep)
+    if sweep and sweep.version > FORMAT_VERSION:
+        raise UserError(f"{folder} was written by a newer yoloformer. Upgrade to open it.")
+    return sweep
+
+
+def plan_sweep(design: Design, dataset: Dataset, seeds: int | None, out: Location) -> tuple[Sweep, list[Trial]]:
+    """What `out` holds, with the arms and seeds that are now asked for; and their trials, in the order to run them."""
+    definition, configs, left_out, published = design.definition, {}, {}, {}
+    for name, settings in ({} if definition.search else design.arms()).items():
+        published[name] = settings.pop("published", None)
+        if not isinstance(published[name] or 0, int | float) or not 0 <= (published[name] or 0) <= 1:
+            raise UserError(f"The sweep {design.name}: `published` of {name!r} must be a score from 0 to 1.")
+        try:
+            configs[name] = design.config(settings)
+        except ConflictingSettings as conflict:
+            left_out[name] = str(conflict)
+    if not definition.search and not configs:
+        raise UserError(f"No arm is possible. {next(iter(left_out.values()), 'The grid has an empty list.')}")
+    if definition.baseline and definition.baseline not in published:
+        raise UserError(
+            f"No arm is named {definition.baseline!r}. The nearest are {nearest(definition.baseline, published)}."
+        )
+
+    first_seed = next(iter(configs.values()), None) or design.config({})
+    wanted_seeds = [first_seed.seed + n for n in range(1 if definition.search else seeds or definition.seeds)]
+    sweep = _opened(design, dataset, out)
+    sweep.seeds = sorted({*sweep.seeds, *wanted_seeds})
+    sweep.left_out, sweep.published_conditions = left_out, definition.published_conditions
+    sweep.baseline = definition.baseline if definition.baseline in configs else sweep.baseline
+    for name, config in configs.items():
+        _add_arm(sweep, name, Arm.of(config, published[name]), out)
+    trials = (
+        Trial(sweep.arms[n].key, config).with_seed(seed) for seed in wanted_seeds for n, config in configs.items()
+    )
+    return sweep, list({trial.name: trial for trial in trials}.values())
+
+
+def _opened(design: Design, dataset: Dataset, out: Location) -> Sweep:
+    is_search, fingerprint = bool(design.definition.search), dataset.manifest.fingerprint
+    if out.is_file() or ((sweep := read_sweep(out)) is None and any(e.base_name[0] != "." for e in out.entries())):
+        raise UserError(f"--out {out} is not a sweep, and is not empty. Give a new folder.")
+    if sweep is None:
+        return Sweep(
+            name=design.name, is_search=is_search, dataset=str(dataset.location), fingerprint=fingerprint, seeds=[]
+        )
+    if sweep.fingerprint != fingerprint:
+        raise UserError(f"{out} is a sweep on other data, from {sweep.dataset}. Choose another --out.")
+    if sweep.is_search != is_search:
+        raise UserError(f"{out} holds {'a search' if sweep.is_search else 'an ablation'}. Choose another --out.")
+    return sweep
+
+
+def _add_arm(sweep: Sweep, name: str, arm: Arm, out: Location) -> None:
+    if name in sweep.arms and (changes := differences(sweep.arms[name].config.flattened(), arm.config.flattened())):
+        raise UserError(f"{out} holds another arm named {name!r}: {'; '.join(changes)}. Choose another --out.")
+    # A release with more settings would give the same config another digest, so a stored key stands.
+    arm.key = next((earlier.key for earlier in sweep.arms.values() if earlier.config == arm.config), arm.key)
+    sweep.arms[name] = arm

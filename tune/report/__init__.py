@@ -1,0 +1,1 @@
+"""From finished runs to a comparison, as tables, a CSV file and a page."""

@@ -1,0 +1,131 @@
+"""Finding the runs to compare, and grouping them into arms."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from tune.record import Arm, Sweep, Trial, read_sweep
+from yoloformer.config import Config
+from yoloformer.errors import UserError
+from yoloformer.storage import Location
+from yoloformer.terminal import short
+from yoloformer.training.run import Launch, Result, Run
+
+TRAINING_DATA = "training data"
+
+
+@dataclass(frozen=True)
+class Finished:
+    run: Run
+    launch: Launch
+    result: Result
+
+
+@dataclass
+class ReportArm:
+    name: str
+    config: Config
+    fingerprint: str
+    published: float | None = None
+    runs: dict[int, Finished] = field(default_factory=dict)
+    """By seed."""
+    missing: dict[int, str] = field(default_factory=dict)
+    """What became of each seed that has no score."""
+    same_as: str | None = None
+    """An earlier arm with the same config, whose runs it shares."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.config.flattened() | {TRAINING_DATA: self.fingerprint[:8]}
+
+    def scores(self, split: str) -> list[dict[str, Any]]:
+        return [finished.result.scores[split] for finished in self.runs.values()]
+
+    def add(self, seed: int, run: Run, otherwise: str) -> None:
+        launch, result = run.read(Launch), run.read(Result)
+        if launch and result and result.status == "finished":
+            self.runs.setdefault(seed, Finished(run, launch, result))
+            self.missing.pop(seed, None)
+        elif seed not in self.runs:
+            self.missing[seed] = otherwise + (f": {result.message}" if result and result.message else "")
+
+
+@dataclass
+class Collection:
+    arms: list[ReportArm] = field(default_factory=list)
+    sweeps: list[Sweep] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def collect(folders: list[Location]) -> Collection:
+    """Each folder is a sweep, a run, or a folder of those. Runs that differ in their seed alone make one arm."""
+    found = Collection()
+    places = list(dict.fromkeys(place for folder in folders for place in _runs_and_sweeps(folder)))
+    sweeps = {place: sweep for place in places if (sweep := read_sweep(place))}
+    for place, sweep in sweeps.items():
+        found.sweeps.append(sweep)
+        found.arms += _arms_of(sweep, place, f"{short(place)}: " if len(sweeps) > 1 else "")
+    loose: list[ReportArm] = []
+    for run in (Run(place) for place in places if place not in sweeps):
+        launch, result, config = run.read(Launch), run.read(Result), run.config()
+        assert launch
+        arm = ReportArm(short(run.location), Arm.of(config).config, launch.fingerprint)
+        if twin := next((other for other in (*found.arms, *loose) if other.settings == arm.settings), None):
+            arm = twin
+        else:
+            loose.append(arm)
+        if config.seed in arm.runs:
+            found.notes.append(f"{short(run.location)} repeats the config and seed of another run, and is left out.")
+        arm.add(config.seed, run, result.status if result else "unfinished")
+    _name_by_differences([arm for arm in loose if len(arm.runs) + len(arm.missing) > 1], found.arms + loose)
+    found.arms += loose
+    _share_runs(found.arms)
+    return found
+
+
+def varied_settings(arms: list[ReportArm]) -> list[str]:
+    return [name for name in arms[0].settings if len({str(arm.settings[name]) for arm in arms}) > 1]
+
+
+def _runs_and_sweeps(folder: Location) -> list[Location]:
+    def holds_one(place: Location) -> bool:
+        return not place.is_file() and (
+            (place / "sweep.json").is_file() or (Run(place).config_file.is_file() and (place / "launch.json").is_file())
+        )
+
+    inside = [] if folder.is_file() or holds_one(folder) else [folder / entry.base_name for entry in folder.entries()]
+    if not (places := list(filter(holds_one, inside or [folder]))):
+        cause = "holds no run or sweep" if folder.exists() else "does not exist"
+        raise UserError(f"{folder} {cause}. Give the --out folder of `train` or `sweep`.")
+    return places
+
+
+def _arms_of(sweep: Sweep, place: Location, prefix: str) -> list[ReportArm]:
+    arms = []
+    for name, stored in sweep.arms.items():
+        arms.append(ReportArm(prefix + name, stored.config, sweep.fingerprint, stored.published))
+        for seed in sweep.seeds:
+            trial = Trial(stored.key, stored.config).with_seed(seed)
+            arms[-1].add(seed, trial.run_in(place), sweep.status_of(trial, place))
+            if arms[-1].missing.get(seed) == "failed":  # before it had a folder for its message
+                arms[-1].missing[seed] += f": {sweep.failures[trial.name]}"
+    return arms
+
+
+def _name_by_differences(arms: list[ReportArm], everyone: list[ReportArm]) -> None:
+    """An arm of several runs has no one folder to be named after."""
+    varied = varied_settings(everyone) if arms else []
+    for arm in arms:
+        if 0 < len(varied) <= 3:
+            arm.name = ", ".join(f"{name}={arm.settings[name]}" for name in varied)
+
+
+def _share_runs(arms: list[ReportArm]) -> None:
+    twins = defaultdict(list)
+    for arm in arms:
+        twins[str(arm.settings)].append(arm)
+    for first, *others in twins.values():
+        for other in others:
+            first.runs = other.runs | first.runs
+        for other in others:
+            other.runs, other.same_as = first.runs, first.name

@@ -1,0 +1,139 @@
+"""Handing a sweep's unfinished trials to Ray Tune, and keeping its record as they end."""
+
+import logging
+import os
+import pickle
+import signal
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pipelines import capacity, cluster  # before Ray, whose settings it makes
+
+# isort: split
+import ray.tune
+from ray.tune.experiment import Trial as TuneTrial
+
+from tune import trainable
+from tune.definition import Design
+from tune.record import Arm, Sweep, Trial
+from tune.search import search_options, suggested_trial
+from tune.trial import Orders, RunningTrial
+from yoloformer.config import Placement
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.manifest import FILE_NAME as MANIFEST
+from yoloformer.errors import UserError
+from yoloformer.storage import Location
+from yoloformer.terminal import say
+from yoloformer.training.run import Result, Run
+
+ray.cloudpickle.register_pickle_by_value(trainable)
+
+RETRIES_OF_A_LOST_TRIAL = 20
+DRIVER_MEMORY = 2**28  # a trial of several workers holds no CPU itself, or it could keep its own workers waiting
+
+
+def run_trials(
+    design: Design, sweep: Sweep, trials: list[Trial], dataset: Dataset, out: Location, placement: Placement
+) -> None:
+    """`trials` are those of an ablation. A search makes up its own."""
+    os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    with cluster.connected(least_cpus=placement.workers[1] * (placement.threads or 1)):
+        request = capacity.worker_request(placement)
+        capacity.require_room(request)
+        Run(out).write(sweep)
+        cluster.require_visible([dataset.location / MANIFEST, out / "sweep.json"], request.nodes())
+        alone = placement.workers[1] == 1
+        placed = {"engine": "local", "threads": request.cpus} if alone else {"engine": "ray"}
+        trial_for: Callable[[dict[str, Any]], Trial] = partial(_listed_trial, trials)
+        space: dict[str, Any] = {"index": ray.tune.grid_search(list(range(len(trials))))}
+        options: dict[str, Any] = {}
+        if sweep.is_search:
+            trial_for, (space, options) = partial(suggested_trial, design), search_options(design, sweep)
+        own = placement.model_copy(update={"mlflow": False, **placed})  # the driver mirrors every trial
+        orders = Orders(dataset, out, own, sweep.seeds[0], trial_for, frozenset(sweep.stopped))
+        actor = ray.tune.with_parameters(trainable.TrialActor, start_trial=pickle.dumps(partial(RunningTrial, orders)))
+        resources = ray.tune.PlacementGroupFactory([request.resources if alone else {"memory": DRIVER_MEMORY}])
+        at_once = max(1, request.room_on(capacity.possible_nodes()) // placement.workers[1])
+        tuning = ray.tune.TuneConfig(max_concurrent_trials=at_once, reuse_actors=True, **options)
+        _fit(ray.tune.with_resources(actor, resources), space, tuning, Recorder(sweep, orders))
+
+
+def _listed_trial(trials: list[Trial], values: dict[str, Any]) -> Trial:
+    return trials[values["index"]]
+
+
+def _fit(actor: Any, space: dict[str, Any], tuning: ray.tune.TuneConfig, recorder: "Recorder") -> None:
+    # On Ctrl-C, Tune stops its trials and they save. `ray job stop` sends SIGTERM, which should do the same.
+    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        with tempfile.TemporaryDirectory() as unused_storage:  # the trials' folders are all the state there is
+            running = ray.tune.RunConfig(
+                storage_path=unused_storage,
+                failure_config=ray.tune.FailureConfig(max_failures=RETRIES_OF_A_LOST_TRIAL),
+                checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
+                callbacks=[recorder],
+                verbose=0,
+            )
+            ray.tune.Tuner(actor, param_space=space, tune_config=tuning, run_config=running).fit()
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    if recorder.interrupted:
+        raise KeyboardInterrupt
+
+
+class Recorder(ray.tune.Callback):
+    def __init__(self, sweep: Sweep, orders: Orders) -> None:
+        self.sweep, self.orders = sweep, orders
+        self.unended: set[str] = set()
+        self.interrupted = False
+
+    def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        self.unended.add(trial.trial_id)
+        if own := self._own(trial):
+            if all(arm.key != own.key for arm in self.sweep.arms.values()):
+                self.sweep.arms[f"trial {len(self.sweep.arms) + 1}"] = Arm.of(own.config)
+            self.sweep.failures.pop(own.name, None)
+            Run(self.orders.out).write(self.sweep)
+            say(f"Started {self._title(own)}, in trials/{own.name}")
+
+    def on_trial_complete(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        last = trial.last_result
+        self._end(trial, last.get("status", "stopped early"), last.get("message", ""))
+
+    def on_trial_recover(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        if own := self._own(trial):
+            say(f"Lost {self._title(own)}. It resumes from its last checkpoint.")
+
+    def on_trial_error(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        self._end(trial, "failed", f"Its process was lost {RETRIES_OF_A_LOST_TRIAL} times.")
+
+    def on_experiment_end(self, trials: list[TuneTrial], **info: Any) -> None:
+        self.interrupted = bool(self.unended) or any(not trial.is_finished() for trial in trials)
+
+    def _end(self, trial: TuneTrial, status: str, message: str) -> None:
+        if status != "interrupted":
+            self.unended.discard(trial.trial_id)
+        if (own := self._own(trial)) is None:
+            self.sweep.left_out[str(trial.config)] = message
+        else:
+            if status == "stopped early":
+                self.sweep.stopped.add(own.name)
+            elif status == "failed":
+                self.sweep.failures[own.name] = message
+            result = own.run_in(self.orders.out).read(Result)
+            val = result.scores["val"]["voc"] if result and "val" in result.scores else trial.last_result.get("val")
+            say(f"{status.capitalize()}: {self._title(own)}. " + (message or (f"val mAP50 {val:.4f}" if val else "")))
+        Run(self.orders.out).write(self.sweep)
+
+    def _own(self, trial: TuneTrial) -> Trial | None:
+        """None if a search has suggested an impossible combination."""
+        try:
+            return self.orders.trial_for(trial.config)
+        except UserError:
+            return None
+
+    def _title(self, trial: Trial) -> str:
+        return next(title for title, listed in self.sweep.trials().items() if listed.name == trial.name)

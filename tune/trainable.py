@@ -1,0 +1,31 @@
+"""The actor that Ray Tune starts.
+
+Ray puts the user's folder first on its workers' import path, where `tune` may be something else. So this module
+travels by value, and its orders stay packed until our own packages are imported.
+"""
+
+import pickle
+from typing import Any
+
+import ray.tune
+
+from yoloformer.siblings import import_siblings
+
+
+class TrialActor(ray.tune.Trainable):
+    def setup(self, config: dict[str, Any], start_trial: bytes = b"") -> None:
+        import_siblings()
+        self.start_trial = pickle.loads(start_trial)
+        self.running = self.start_trial(config)
+
+    def step(self) -> dict[str, Any]:
+        return self.running.report()
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """The next trial takes over the process, which has PyTorch imported and its kernels compiled."""
+        self.running.stop()
+        self.running = self.start_trial(new_config)
+        return True
+
+    def cleanup(self) -> None:
+        self.running.stop()

@@ -1,0 +1,77 @@
+"""One trial inside its Tune actor: an ordinary `train` on a thread, which the actor follows and can stop."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pipelines.train import train
+from tune.record import Trial
+from yoloformer.config import Placement
+from yoloformer.data.dataset import Dataset
+from yoloformer.errors import without_credentials
+from yoloformer.storage import Location
+from yoloformer.training.run import Plan, Result
+
+POLL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What every trial of a sweep is told."""
+
+    dataset: Dataset
+    out: Location
+    placement: Placement
+    first_seed: int
+    trial_for: Callable[[dict[str, Any]], Trial]
+    """From the values that Tune chose."""
+    ended: frozenset[str]
+    """Trials that an earlier command stopped. They only repeat their scores, so that a search remembers them."""
+
+
+class RunningTrial:
+    def __init__(self, orders: Orders, values: dict[str, Any]) -> None:
+        self.orders, self.values, self.stopping = orders, values, threading.Event()
+        self.trial: Trial | None = None
+        self.outcome = {"status": "stopped early", "message": ""}
+        self.scores = {"percent": 0.0, "val": 0.0}
+        self.thread = threading.Thread(target=self._train, daemon=True)
+        self.thread.start()
+
+    def report(self) -> dict[str, Any]:
+        """The next val score if there is one, and after the last of them the outcome."""
+        self.thread.join(POLL_SECONDS)
+        running = self.thread.is_alive()
+        if self.trial and (plan := (run := self.trial.run_in(self.orders.out)).read(Plan)):
+            for row in run.metrics():
+                if "val/mAP50" in row and (percent := 100 * row["step"] / plan.total_steps) > self.scores["percent"]:
+                    self.scores = {"percent": percent, "val": row["val/mAP50"]}
+                    return self.scores | {"done": False}
+        return self.scores | ({"done": False} if running else {"done": True, **self.outcome})
+
+    def stop(self) -> None:
+        """Returns once the workers have saved and let go of their resources."""
+        self.stopping.set()
+        self.thread.join()
+
+    def _train(self) -> None:
+        orders = self.orders
+        try:
+            self.trial = trial = orders.trial_for(self.values)
+            if trial.name not in orders.ended:
+                out, plan = trial.run_in(orders.out).location, self._first_seeds_plan(trial)
+                result = train(orders.dataset, out, trial.config, orders.placement, plan=plan, stop=self.stopping)
+                self.outcome = {"status": result.status, "message": result.message}
+        except Exception as error:  # as a value, since Tune retries only what it loses
+            self.outcome = {"status": "failed", "message": without_credentials(str(error) or repr(error))}
+
+    def _first_seeds_plan(self, trial: Trial) -> Plan | None:
+        """Under --minutes an arm is timed once, so that its seeds differ in nothing else."""
+        if not trial.config.minutes or trial.config.seed == self.orders.first_seed:
+            return None
+        first = trial.with_seed(self.orders.first_seed).run_in(self.orders.out)
+        for _ in range(round(60 * trial.config.minutes / POLL_SECONDS) + 1):  # it may have only just begun
+            if first.read(Plan) or first.read(Result) or self.stopping.wait(POLL_SECONDS):
+                break
+        return first.read(Plan)

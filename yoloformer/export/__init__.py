@@ -1,0 +1,1 @@
+"""Converting a model to ONNX or OpenVINO, and checking the result against PyTorch."""

@@ -1,0 +1,60 @@
+"""An ONNX graph as OpenVINO's IR, in float or calibrated to INT8."""
+
+import logging
+import tempfile
+from contextlib import redirect_stdout
+from io import StringIO
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from yoloformer.data.dataset import Dataset
+from yoloformer.errors import UserError
+from yoloformer.extras import optional
+from yoloformer.images import decode_stored
+from yoloformer.inference.letterbox import letterbox
+from yoloformer.model.weights import METADATA_KEY
+
+CALIBRATION_IMAGES = 128
+
+
+def to_openvino(graph: onnx.ModelProto, half: bool, calibration: Dataset | None, size: int) -> tuple[bytes, bytes]:
+    """The .xml and the .bin. `half` stores the weights in 16 bits."""
+    openvino = optional("openvino", "openvino")
+    model = openvino.Core().read_model(graph.SerializeToString())
+    if calibration:
+        model = _quantized(model, calibration, size)
+    model.set_rt_info(next(entry.value for entry in graph.metadata_props if entry.key == METADATA_KEY), METADATA_KEY)
+    with tempfile.TemporaryDirectory() as folder:
+        openvino.save_model(model, f"{folder}/model.xml", compress_to_fp16=half)
+        return Path(folder, "model.xml").read_bytes(), Path(folder, "model.bin").read_bytes()
+
+
+def _quantized(model: Any, dataset: Dataset, size: int) -> Any:
+    nncf = optional("nncf", "openvino")
+    nncf.set_log_level(logging.ERROR)
+    if not dataset.size("train"):
+        raise UserError(f"--int8 calibrates on training images, and {dataset.location} has none.")
+    rows = islice(dataset.rows("train"), CALIBRATION_IMAGES)
+    canvases = [letterbox(decode_stored(row.image), size)[0][None] for row in rows]
+    with redirect_stdout(StringIO()):  # its progress bars
+        return nncf.quantize(
+            model,
+            nncf.Dataset(canvases),
+            subset_size=len(canvases),
+            preset=nncf.QuantizationPreset.MIXED,
+            ignored_scope=nncf.IgnoredScope(names=_outside_the_convolutions(model), validate=False),
+        )
+
+
+def _outside_the_convolutions(model: Any) -> list[str]:
+    """The decoding of boxes and scores, which eight bits would ruin: all that lies after the last convolutions."""
+    names, pending = set(), list(model.get_results())
+    while pending:
+        node = pending.pop()
+        if node.get_friendly_name() not in names and node.get_type_name() not in ("Convolution", "ShapeOf"):
+            names.add(node.get_friendly_name())
+            pending += [value.get_node() for value in node.input_values()]
+    return sorted(names)

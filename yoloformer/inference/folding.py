@@ -1,0 +1,43 @@
+"""Folding a trained network's norms into the convolutions beside them."""
+
+import torch
+from torch import Tensor, nn
+
+from yoloformer.model.attention import SelfAttention, TransformerBlock
+from yoloformer.model.layers import ConvUnit
+from yoloformer.model.network import YoloFormer
+
+
+class Affine(nn.Module):
+    """A norm with fixed statistics, where no one convolution can take it in."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        assert isinstance(norm, nn.BatchNorm2d) and norm.running_mean is not None and norm.running_var is not None
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        self.register_buffer("scale", scale.view(1, -1, 1, 1))
+        self.register_buffer("shift", (norm.bias - norm.running_mean * scale).view(1, -1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.scale + self.shift
+
+
+@torch.no_grad()
+def fold_norms(network: YoloFormer) -> YoloFormer:
+    """In place. The result computes the same, and can no longer be trained or saved."""
+    for module in list(network.modules()):
+        if isinstance(module, ConvUnit):
+            norm = Affine(module.norm)
+            module.conv.weight *= norm.scale.view(-1, 1, 1, 1)
+            module.conv.bias, module.norm = nn.Parameter(norm.shift.flatten()), nn.Identity()
+        elif isinstance(module, TransformerBlock):
+            norm, conv = Affine(module.mlp_norm), module.mlp_in
+            conv.bias = nn.Parameter(conv(norm.shift).flatten())
+            conv.weight *= norm.scale
+            module.mlp_norm, module.attention_norm = nn.Identity(), Affine(module.attention_norm)
+        elif isinstance(module, SelfAttention):
+            module.value_norm = Affine(module.value_norm)
+    return network.requires_grad_(False)

@@ -1,0 +1,118 @@
+"""What `predict` reads: image files, videos and the shards of datasets, each as a series of frames."""
+
+import glob
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from yoloformer import images
+from yoloformer.data.dataset import Dataset
+from yoloformer.data.manifest import Shard, is_dataset
+from yoloformer.errors import UserError
+from yoloformer.inference import video
+from yoloformer.inference.detections import Detections
+from yoloformer.sources.listing import Listing, is_within, suffix_of
+from yoloformer.storage import Location
+from yoloformer.terminal import short
+
+if TYPE_CHECKING:
+    from yoloformer.inference.detector import Detector
+
+
+class Frame(NamedTuple):
+    input: "Input"
+    name: str
+    pixels: np.ndarray
+    share: float = 1
+    """Of its input."""
+    number: int | None = None
+    """In a video, from 0."""
+    rate: float = 0
+    original_size: tuple[int, int] | None = None
+    """Of an image that `prepare` scaled down."""
+
+    def line(self, found: Detections) -> dict[str, Any]:
+        """For `detections.jsonl`."""
+        line = (found.scaled_to(*self.original_size) if self.original_size else found).as_json(self.name)
+        return line if self.number is None else line | {"frame": self.number}
+
+
+@dataclass(frozen=True)
+class FileInput:
+    file: Location
+    name: str
+
+    @property
+    def is_video(self) -> bool:
+        return suffix_of(self.file.name) in video.SUFFIXES
+
+    def frames(self) -> Iterator[Frame]:
+        if not self.is_video:
+            yield Frame(self, self.name, images.Picture.open(self.file.read_bytes(), self.name).pixels())
+            return
+        for number, (pixels, rate, length) in enumerate(video.read_video(self.file)):
+            yield Frame(self, self.name, pixels, 1 / length, number, rate)
+
+
+@dataclass(frozen=True, eq=False)
+class ShardInput:
+    dataset: Dataset
+    shard: Shard
+    name: str
+
+    def frames(self) -> Iterator[Frame]:
+        for row in self.dataset.rows_in(self.shard):
+            size = row.original_width, row.original_height
+            yield Frame(self, row.key, images.decode_stored(row.image), 1 / self.shard.rows, original_size=size)
+
+
+Input = FileInput | ShardInput
+
+
+def find_inputs(texts: Sequence[str], out: Location, split: str | None) -> list[Input]:
+    inputs: list[Input] = []
+    for text in dict.fromkeys(texts):
+        place = Location.of(text)
+        if place.exists() and not place.is_file() and is_dataset(place):
+            dataset = Dataset.open(place)
+            shards = dataset.manifest.splits[dataset.split_to_score(split)].shards
+            inputs += [ShardInput(dataset, shard, short(place / shard.file)) for shard in shards]
+            continue
+        matches = [] if place.exists() else map(Location.of, sorted(glob.glob(text, recursive=True)))  # noqa: PTH207
+        files = [place] if place.is_file() else [f for match in matches or [place] for f in _media_at(match)]
+        if not files:
+            raise UserError(f"{place} holds no image or video." if place.exists() else f"{place} does not exist.")
+        # What an earlier command drew is not an input.
+        if not (files := [file for file in files if not is_within(file.path, out.path)]):
+            raise UserError(f"--out {out} holds the inputs, which the pictures could overwrite. Give another folder.")
+        inputs += [FileInput(file, short(file)) for file in files]
+    return list(dict.fromkeys(inputs))
+
+
+def _media_at(place: Location) -> list[Location]:
+    suffixes = images.SUFFIXES + video.SUFFIXES
+    if place.is_file():
+        return [place] if suffix_of(place.name) in suffixes else []
+    return [place / path for path in Listing(place, suffixes).images]
+
+
+def detect_inputs(
+    detector: "Detector", inputs: Iterable[Input], confidence: float, skip: Callable[[Input, str], object]
+) -> Iterator[tuple[Frame, Detections]]:
+    """In order, holding one batch at a time. `skip` is told of each input that cannot be read, and why."""
+
+    def frames() -> Iterator[Frame]:
+        for one in inputs:
+            try:
+                yield from one.frames()
+            except images.UnreadableImage:
+                skip(one, "It is truncated, or is not an image or a video.")
+            except (UserError, OSError) as error:
+                skip(one, str(error))
+
+    remaining = frames()
+    while batch := list(islice(remaining, detector.batch_size)):
+        yield from zip(batch, detector.detect([frame.pixels for frame in batch], confidence), strict=True)

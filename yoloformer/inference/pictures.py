@@ -1,0 +1,53 @@
+"""The pictures and videos that `predict` draws."""
+
+import posixpath
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import numpy as np
+
+from yoloformer import images
+from yoloformer.inference.detections import Detections
+from yoloformer.inference.inputs import FileInput, Frame, Input
+from yoloformer.inference.video import writing_video
+from yoloformer.sources.listing import comparable, stem_of
+from yoloformer.storage import Location
+
+QUALITY = 90
+
+
+def picture_files(inputs: Iterable[Input], out: Location) -> dict[Input, Location]:
+    """Below `out` as the inputs are below their common folder, so that namesakes stay apart. Datasets get none."""
+    folders = {one: f"/{one.file.parent.path.lstrip('/')}" for one in inputs if isinstance(one, FileInput)}
+    common = posixpath.commonpath(list(folders.values()) or ["/"])
+    files: dict[Input, Location] = {}
+    taken: set[str] = set()
+    for one, folder in folders.items():
+        stem, suffix = (
+            f"{posixpath.relpath(folder, common)}/{stem_of(one.file.name)}",
+            ".mp4" if one.is_video else ".jpg",
+        )
+        while comparable(stem + suffix) in taken:  # a.png beside a.jpg
+            stem += "_"
+        taken.add(comparable(stem + suffix))
+        files[one] = out / (stem + suffix)
+    return files
+
+
+class PictureWriter(ExitStack):
+    """Takes frames in order. A video is finished when the next input begins, or on exit."""
+
+    def __init__(self, files: dict[Input, Location]) -> None:
+        super().__init__()
+        self.files = files
+
+    def write(self, frame: Frame, found: Detections, background: np.ndarray) -> None:
+        drawn, file = np.asarray(found.draw(background)), self.files[frame.input]
+        if not frame.number:
+            self.close()
+        if frame.number is None:
+            file.write_bytes(images.encode_jpeg(drawn, QUALITY))
+            return
+        if frame.number == 0:
+            self.add_frame = self.enter_context(writing_video(file, frame.rate, found.width, found.height))
+        self.add_frame(drawn)

@@ -1,0 +1,43 @@
+"""The images that users hand to a detector, as RGB arrays."""
+
+import os
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from yoloformer import images
+from yoloformer.errors import UserError
+from yoloformer.storage import Location
+
+AnyImage = str | os.PathLike | Location | bytes | np.ndarray | Image.Image
+"""A path or URI, a file's bytes, an RGB array or a PIL image."""
+
+
+def pixels_of(image: AnyImage) -> np.ndarray:
+    """(height, width, 3) bytes, upright."""
+    if isinstance(image, np.ndarray):
+        return _from_array(image)
+    if isinstance(image, Image.Image):
+        return images.to_rgb(ImageOps.exif_transpose(image))
+    if not isinstance(image, AnyImage):
+        raise UserError(f"A {type(image).__name__} is not an image. Give a path, an RGB array or a PIL image.")
+    name = "An image" if isinstance(image, bytes) else str(Location.of(image))
+    if not isinstance(image, bytes) and not Location.of(image).is_file():
+        raise UserError(f"{name} is not a file.")
+    try:
+        return images.Picture.open(
+            image if isinstance(image, bytes) else Location.of(image).read_bytes(), name
+        ).pixels()
+    except images.UnreadableImage:
+        raise UserError(f"{name} is truncated, or is not one of {', '.join(images.FORMATS)}.") from None
+
+
+def _from_array(array: np.ndarray) -> np.ndarray:
+    array = array[..., 0] if array.shape[2:] == (1,) else array
+    is_grey = array.ndim == 2 and array.dtype in (np.uint8, np.uint16)
+    if not array.size or not (is_grey or (array.dtype == np.uint8 and array.shape[2:] in ((3,), (4,)))):
+        raise UserError(
+            f"An array of shape {array.shape} and type {array.dtype} is not an image. "
+            "Give uint8 values of shape (height, width, 3), in RGB order."
+        )
+    return np.ascontiguousarray(array) if array.shape[2:] == (3,) else images.to_rgb(Image.fromarray(array))
