@@ -30,8 +30,6 @@ def with_stock_layers(network: YoloFormer) -> YoloFormer:
         for name, child in parent.named_children():
             if isinstance(child, Mish):
                 parent.add_module(name, nn.Mish())
-            elif isinstance(child, nn.BatchNorm2d):
-                parent.add_module(name, nn.BatchNorm2d(child.num_features))
     return network
 
 

@@ -88,7 +88,7 @@ def predict_on_ray(
         actors = min(workers or request.room_on(capacity.possible_nodes()), len(tasks))
         quiet_ray_data()
         scored = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
-            ModelActor,  # type: ignore[arg-type]
+            ModelActor,
             fn_constructor_args=(scorer, gpu),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=actors, initial_size=actors),
             num_cpus=request.cpus,
@@ -104,13 +104,13 @@ def predict_on_ray(
 
 def _grouped(inputs: list[Input]) -> Iterator[list[Input]]:
     """A video or a shard is a task of its own."""
-    pictures = [one for one in inputs if isinstance(one, FileInput) and not one.is_video]
+    pictures: list[Input] = [one for one in inputs if isinstance(one, FileInput) and not one.is_video]
     yield from ([one] for one in inputs if not isinstance(one, FileInput) or one.is_video)
-    yield from (list(pictures[start : start + IMAGES_PER_TASK]) for start in range(0, len(pictures), IMAGES_PER_TASK))
+    yield from (pictures[start : start + IMAGES_PER_TASK] for start in range(0, len(pictures), IMAGES_PER_TASK))
 
 
 def _tally(results: Location) -> tuple[int, Counter[str], dict[str, str]]:
-    frames, counts, skipped = 0, Counter[str](), {}
+    frames, counts, skipped = 0, Counter[str](), dict[str, str]()
     for entry in results.entries():
         table = parquet.read_table(entry.path, filesystem=results.filesystem)
         frames += table["error"].null_count

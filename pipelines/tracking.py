@@ -35,7 +35,7 @@ LONGEST_NAME = 200
 class TrackedFolder:
     """The MLflow run of a folder. Its id is kept in the folder, so that every later command finds the same run."""
 
-    def __init__(self, folder: Run, uri: str, name: str, tags: dict[str, object], reopen: bool = True) -> None:
+    def __init__(self, folder: Run, uri: str, name: str, tags: dict[str, str], reopen: bool = True) -> None:
         database = sqlite_file(uri)
         with (
             FileLock(f"{database}.lock") if database else nullcontext()
@@ -48,7 +48,7 @@ class TrackedFolder:
                 tracking = Tracking(uri=without_credentials(uri), experiment_id=experiment_id, run_id=run_id)
                 folder.write(tracking)
         self.tracking, self.run_id = tracking, tracking.run_id
-        tags = tags | {"folder": folder.location}
+        tags = tags | {"folder": str(folder.location)}
         self.client.log_batch(self.run_id, tags=[RunTag(key, str(value)) for key, value in tags.items()])
         if reopen:
             self.client.update_run(self.run_id, "RUNNING")

@@ -46,7 +46,8 @@ def assert_same_detections(one, other, pixels=0.02):
 
 
 def test_the_api_imports_neither_ray_nor_mlflow(trained, photos):
-    code = "from yoloformer import Detector; import sys; print(len(Detector.load(sys.argv[1])(sys.argv[2], 0.05)), *sys.modules)"
+    code = "from yoloformer import Detector; import sys; "
+    code += "print(len(Detector.load(sys.argv[1])(sys.argv[2], 0.05)), *sys.modules)"
     count, *modules = subprocess.check_output([sys.executable, "-c", code, trained, photos[0]], text=True).split()
     assert int(count) > 0 and not {"ray", "mlflow"} & set(modules)
 

@@ -26,7 +26,7 @@ def resampled_map(matches: SplitMatches, weights: np.ndarray) -> np.ndarray:
         present = wanted > 0
         precision = area / np.maximum(wanted, 1)
         precisions.append(np.where(present, precision, precision[present].mean()))
-    return np.mean(precisions, 0, dtype=np.float64) if precisions else np.zeros(weights.shape[1])
+    return np.array(precisions, np.float64).mean(0) if precisions else np.zeros(weights.shape[1])
 
 
 def _area_in_boxes(hits: np.ndarray, images: np.ndarray, weights: np.ndarray) -> np.ndarray:

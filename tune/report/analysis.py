@@ -134,7 +134,7 @@ class Analysis:
 
 def _common_split(arms: list[ReportArm]) -> str:
     """Refuses runs whose scores do not mean the same."""
-    scored_on = {}
+    scored_on: dict[tuple[str, str], str] = {}
     for one in (one for arm in arms for one in arm.runs.values()):
         if not one.result.scores:
             raise UserError(f"{one.run.location} has no score: its dataset has neither val nor test. Leave it out.")

@@ -42,7 +42,7 @@ def learning_curves(analysis: Analysis) -> str:
     figure = new_chart(13, _height(analysis))
     for axes, metric in zip(figure.subplots(1, 2), ("val/mAP50", "loss"), strict=True):
         for index, arm in enumerate(analysis.scored.values()):
-            style = series_style(index) | ({"marker": ""} if metric == "loss" else {"markersize": 3})
+            style = series_style(index, markersize=0 if metric == "loss" else 3)
             axes.plot(*_mean_curve(arm, metric), label=arm.name, linewidth=1.2, **style)
         axes.set(xlabel="Epoch", ylabel=metric.replace("/", " "))
     return _with_legend(figure)
@@ -52,7 +52,7 @@ def against_latency(analysis: Analysis, latency: dict[str, float]) -> str:
     figure = new_chart(9, _height(analysis))
     axes = figure.add_subplot(xlabel="Milliseconds an image", ylabel=f"{analysis.split} mAP50")
     for index, (name, mean) in enumerate(analysis.means.items()):
-        style = series_style(index) | {"linestyle": ""}
+        style = series_style(index, linestyle="")
         axes.errorbar(latency[name], mean.value, mean.margin(), capsize=3, label=name, **style)
     return _with_legend(figure)
 

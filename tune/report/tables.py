@@ -104,7 +104,9 @@ def as_csv(analysis: Analysis, latency: dict[str, float]) -> str:
         own = analysis.class_means.get(name, {})
         rows.append(row | {f"AP50 {label}": own.get(label) for label in analysis.class_means[analysis.baseline]})
     text = io.StringIO()
-    csv.writer(text).writerows(map(_not_a_formula, line) for line in (rows[0], *(row.values() for row in rows)))
+    csv.writer(text).writerows(
+        map(_not_a_formula, line) for line in (list(rows[0]), *(list(row.values()) for row in rows))
+    )
     return text.getvalue()
 
 

@@ -66,7 +66,7 @@ class Dataset:
 
     def rows_at(self, split: str, indexes: list[int]) -> list[Row]:
         """Reads only the shards that hold them."""
-        rows, start = {}, 0
+        rows, start = dict[int, Row](), 0
         for shard in self.manifest.splits[split].shards:
             if here := [index for index in indexes if start <= index < start + shard.rows]:
                 taken = self.read_shard(shard).take([index - start for index in here]).to_pylist()

@@ -18,7 +18,7 @@ def precision_recall(by_class: dict[int, Curve], classes: Sequence[str]) -> str:
         hits = np.flatnonzero(np.diff(curve.recall, prepend=0))
         envelope = np.maximum.accumulate(curve.precision[hits][::-1])[::-1]
         recall, precision = np.r_[0, curve.recall[hits], curve.recall[hits][-1:]], np.r_[envelope[:1], envelope, 0]
-        style = series_style(index) | {"marker": ""}
+        style = series_style(index, marker="")
         axes.step(recall, precision, where="pre", linewidth=1.2, label=classes[label], **style)
     if 0 < len(by_class) <= MOST_IN_LEGEND:
         figure.legend(loc="outside right upper", fontsize="small")

@@ -25,7 +25,8 @@ def coco_results(
         source: {name: json.loads(identity) for identity, name in reversed(table.items())}
         for source, table in category_names(manifest, split).items()
     }
-    indexes, results = {name: index for index, name in enumerate(manifest.classes)}, defaultdict(list)
+    indexes = {name: index for index, name in enumerate(manifest.classes)}
+    results: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for row, detections in zip(rows, found, strict=True):
         image, categories = json.loads(row.image_id) if row.image_id else row.name, ids.get(row.source, indexes)
         results[row.source] += [

@@ -44,7 +44,9 @@ def check_nms(exported: OnnxBackend) -> str:
     ranked = scores.unique().flip(0)[:CHECKED_DETECTIONS]
     confidence = float(ranked[-2:].mean())  # between two scores, where > and >= agree
     ((_, ours, _),) = select(boxes, scores, confidence, exported.blueprint.nms_iou, scores.numel())
-    (theirs,) = exported.session.run(["detections"], {"images": canvases, "confidence": np.float32([confidence])})
+    (theirs,) = exported.session.run(
+        ["detections"], {"images": canvases, "confidence": np.array([confidence], np.float32)}
+    )
     if sorted(theirs[:, 5]) != sorted(ours):
         raise UserError("The export's NMS keeps other boxes than PyTorch's, so it was not saved. Drop --nms.")
     return "Its NMS keeps the same boxes."

@@ -22,6 +22,8 @@ class Size:
     blocks: tuple[int, ...]
     plain_stages: int
     """The first stages keep YOLOv4's blocks: attention on their large, narrow maps costs more than it earns."""
+    merge_layers: int = 5
+    """Convolutions after each concatenation in the neck."""
 
     @property
     def output_widths(self) -> list[int]:
@@ -29,7 +31,7 @@ class Size:
 
 
 SIZES = {
-    "nano": Size(8, (1, 1, 1, 1, 1), plain_stages=2),
+    "nano": Size(8, (1, 1, 1, 1, 1), plain_stages=2, merge_layers=3),
     "small": Size(16, (1, 1, 2, 2, 1), plain_stages=2),
     "medium": Size(24, (1, 2, 4, 4, 2), plain_stages=2),
     "paper": Size(32, (1, 2, 8, 8, 4), plain_stages=0),

@@ -12,6 +12,8 @@ class ConvUnit(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
         self.norm: nn.Module = nn.BatchNorm2d(outputs)
+        if leaky:  # starts it mostly linear: the neck is deep and has no shortcuts, so its gradients would explode
+            nn.init.ones_(self.get_parameter("norm.bias"))
         self.activation: nn.Module = nn.LeakyReLU(0.1, inplace=True) if leaky else Mish()
 
     def forward(self, x: Tensor) -> Tensor:

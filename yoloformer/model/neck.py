@@ -34,22 +34,22 @@ class PyramidPooling(nn.Module):
 
 
 class TopDown(nn.Module):
-    def __init__(self, width: int, upsample: str) -> None:
+    def __init__(self, width: int, layers: int, upsample: str) -> None:
         super().__init__()
         self.reduce = LeakyUnit(2 * width, width, 1)
         self.upsample = nn.Upsample(scale_factor=2, mode=upsample)
         self.lateral = LeakyUnit(2 * width, width, 1)
-        self.merge = _alternating(2 * width, width, 5)
+        self.merge = _alternating(2 * width, width, layers)
 
     def forward(self, coarse: Tensor, lateral: Tensor) -> Tensor:
         return self.merge(torch.cat([self.lateral(lateral), self.upsample(self.reduce(coarse))], 1))
 
 
 class BottomUp(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.downsample = LeakyUnit(width // 2, width, 3, stride=2)
-        self.merge = _alternating(2 * width, width, 5)
+        self.merge = _alternating(2 * width, width, layers)
 
     def forward(self, fine: Tensor, skip: Tensor) -> Tensor:
         return self.merge(torch.cat([self.downsample(fine), skip], 1))
@@ -58,14 +58,14 @@ class BottomUp(nn.Module):
 class Neck(nn.Module):
     """Takes maps at strides 8, 16 and 32, and returns them mixed, at half their widths."""
 
-    def __init__(self, widths: list[int], upsample: str) -> None:
+    def __init__(self, widths: list[int], layers: int, upsample: str) -> None:
         super().__init__()
         fine, middle, coarse = widths
         self.pooling = PyramidPooling(coarse)
-        self.down_to_middle = TopDown(middle // 2, upsample)
-        self.down_to_fine = TopDown(fine // 2, upsample)
-        self.up_to_middle = BottomUp(middle // 2)
-        self.up_to_coarse = BottomUp(coarse // 2)
+        self.down_to_middle = TopDown(middle // 2, layers, upsample)
+        self.down_to_fine = TopDown(fine // 2, layers, upsample)
+        self.up_to_middle = BottomUp(middle // 2, layers)
+        self.up_to_coarse = BottomUp(coarse // 2, layers)
 
     def forward(self, features: list[Tensor]) -> list[Tensor]:
         fine, middle, coarse = features

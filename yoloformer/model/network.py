@@ -36,7 +36,7 @@ class YoloFormer(nn.Module):
         self.backbone: CSPDarknet | TimmBackbone = (
             TimmBackbone(config.backbone, size, attention) if config.backbone else CSPDarknet(size, attention)
         )
-        self.neck = Neck(size.output_widths, config.upsample)
+        self.neck = Neck(size.output_widths, size.merge_layers, config.upsample)
         self.head = Head(size.output_widths, len(blueprint.classes), torch.tensor(blueprint.anchors), config.decoding)
         self.to(memory_format=torch.channels_last)
 

@@ -35,10 +35,15 @@ def new_chart(width: float, height: float) -> Figure:
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def series_style(index: int) -> dict[str, Any]:
+def series_style(index: int, **changes: object) -> dict[str, Any]:
     """Ten colours, and then the same with other markers and dashes."""
     turn = index // 10
-    return {"color": f"C{index % 10}", "marker": MARKERS[turn % len(MARKERS)], "linestyle": ("-", "--", ":")[turn % 3]}
+    return {
+        "color": f"C{index % 10}",
+        "marker": MARKERS[turn % len(MARKERS)],
+        "linestyle": ("-", "--", ":")[turn % 3],
+        **changes,
+    }
 
 
 def chart_uri(figure: Figure) -> str:
