@@ -14,6 +14,7 @@ from yoloformer.config import Config
 from yoloformer.cores import available_cores
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.loader import TrainingChunks
+from yoloformer.devices import keep_freed_memory
 from yoloformer.model.mish import Mish
 from yoloformer.model.network import Blueprint, YoloFormer
 from yoloformer.training.planning import quickest_precision
@@ -54,6 +55,7 @@ def trainers(blueprint: Blueprint, config: Config) -> dict[str, Trainer]:
 
 def main() -> None:
     cv2.setNumThreads(0)
+    keep_freed_memory()
     with workspace() as folder:
         yoloformer("prepare", sample("bccd"), "--out", folder / "data")
         dataset, config = Dataset.open(folder / "data"), Config(image_size=320)

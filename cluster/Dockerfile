@@ -16,6 +16,7 @@ COPY yoloformer yoloformer
 COPY pipelines pipelines
 COPY tune tune
 COPY cluster cluster
+# hadolint ignore=DL3013
 RUN pip install --no-cache-dir ".[cluster]" "ray==2.61.0"
 
 ENV RAY_USAGE_STATS_ENABLED=0

@@ -24,7 +24,7 @@ def program(name):
     return shutil.which(name, path=PATH) or pytest.skip(f"needs {name} (see docs/development.md)")
 
 
-def wait_for(condition, process=None, seconds=240):
+def wait_for(condition, process=None, seconds=150):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
@@ -126,10 +126,9 @@ class Cluster:
             "RAY_TMPDIR": str(self.folder),
             "RAY_PORT": str(self.port),
             "RAY_DASHBOARD_PORT": str(dashboard),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
         self.script = self._start(ROOT / "cluster/local-nodes.sh", 2)
-        wait_for(lambda: self._living_nodes() == 3, self.script)
+        wait_for(lambda: self._living_nodes() == 3, self.script, 90)
 
     def submit(self, *command):
         """The job's output is in the returned process's `log`."""
@@ -147,8 +146,7 @@ class Cluster:
         kill_tree([node for node in self.script.children() if "--address" in node.cmdline()][-1])
 
     def add_a_node(self):
-        flags = ("--num-cpus", 1, "--object-store-memory", 200_000_000, "--dashboard-agent-listen-port", 0, "--block")
-        self._start("ray", "start", "--address", f"127.0.0.1:{self.port}", "--node-ip-address", "127.0.0.1", *flags)
+        self._start(ROOT / "cluster/local-nodes.sh", "--join", 1)
 
     def _start(self, *command, log=None):
         return self.stack.enter_context(running(*command, log=log or self.folder / "log", env=self.env, cwd=ROOT))

@@ -94,7 +94,11 @@ def test_prepare_train_and_predict_as_jobs_through_s3(services, cluster, real_da
         assert secret not in logs and not any(secret.encode() in content for content in stored)
 
 
-def test_the_servers_ask_for_credentials(cluster):
+def test_the_servers_listen_on_loopback_and_ask_for_credentials(services, cluster):
+    processes = [*cluster.script.children(recursive=True), *services["mlflow"].children(recursive=True)]
+    servers = [process for process in processes if process.is_running() and "IDLE" not in process.name()]
+    addresses = {c.laddr.ip for server in servers for c in server.net_connections() if c.status == "LISTEN"}
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
     assert requests.get(f"{cluster.address}/api/jobs/", timeout=10).status_code == 401
     assert requests.get(f"{MlflowClient().tracking_uri}/api/2.0/mlflow/experiments/get", timeout=10).status_code == 401
 

@@ -54,7 +54,7 @@ def test_the_api_imports_neither_ray_nor_mlflow(trained, photos):
 
 def test_every_form_of_an_image_gives_the_same_detections(detector, photos):
     image = Image.open(photos[0])
-    pixels, turned, exif = np.asarray(image), image.transpose(Image.Transpose.ROTATE_90), image.getexif()
+    pixels, turned, exif = np.asarray(image), image.transpose(Image.Transpose.ROTATE_90), Image.Exif()
     exif[0x0112] = 6
     turned.info["exif"] = exif.tobytes()
     forms = [str(photos[0]), photos[0].read_bytes(), image, image.convert("RGBA"), pixels, turned]

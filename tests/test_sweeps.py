@@ -157,9 +157,8 @@ class TestAblation:
         # In the second attempt a trial loses its process, as on a preempted node.
         process, earlier = launch(*command), {file.read_text() for file in tmp_path.glob("trials/*/launch.json")}
         wait_for(lambda: {file.read_text() for file in tmp_path.glob("trials/*/launch.json")} - earlier, process)
-        for actor in psutil.Process(process.pid).children(recursive=True):
-            if "TrialActor" in " ".join(actor.cmdline()[:1]):
-                actor.kill()
+        workers = [p for p in psutil.Process(process.pid).children(recursive=True) if p.name().startswith("ray::")]
+        max(workers, key=lambda worker: worker.memory_info().rss).kill()
         output, _ = process.communicate()
         assert process.returncode == 0 and f"{4 - len(done)} trials to run" in output and "Lost " in output, output
         assert done == {file: file.read_text() for file in done}

@@ -38,6 +38,7 @@ def run_trials(
     design: Design, sweep: Sweep, trials: list[Trial], dataset: Dataset, out: Location, placement: Placement
 ) -> None:
     """`trials` are those of an ablation. A search makes up its own."""
+    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new one prints its banner at any verbosity
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with cluster.connected(least_cpus=placement.workers[1] * (placement.threads or 1)):

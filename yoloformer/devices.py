@@ -1,8 +1,22 @@
-"""Choosing a device."""
+"""Choosing a device, and readying it."""
+
+import ctypes
+import platform
 
 import torch
 
 from yoloformer.errors import UserError
+
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each large tensor back to the system, and the next CPU step would fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def find_device(choice: str) -> torch.device:

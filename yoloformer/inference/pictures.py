@@ -10,7 +10,7 @@ from yoloformer import images
 from yoloformer.inference.detections import Detections
 from yoloformer.inference.inputs import FileInput, Frame, Input
 from yoloformer.inference.video import writing_video
-from yoloformer.sources.listing import comparable, stem_of
+from yoloformer.sources.listing import comparable
 from yoloformer.storage import Location
 
 QUALITY = 90
@@ -24,7 +24,7 @@ def picture_files(inputs: Iterable[Input], out: Location) -> dict[Input, Locatio
     taken: set[str] = set()
     for one, folder in folders.items():
         stem, suffix = (
-            f"{posixpath.relpath(folder, common)}/{stem_of(one.file.name)}",
+            f"{posixpath.relpath(folder, common)}/{posixpath.splitext(one.file.name)[0]}",
             ".mp4" if one.is_video else ".jpg",
         )
         while comparable(stem + suffix) in taken:  # a.png beside a.jpg

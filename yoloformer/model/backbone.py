@@ -1,5 +1,6 @@
 """Backbones: each turns an image into feature maps at strides 8, 16 and 32."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
@@ -146,6 +147,7 @@ def _timm_features(name: str, pretrained: bool, file: str | None = None) -> Any:
 
     if not timm.is_model(name):  # also keeps out hub addresses, which a weights file could otherwise name
         raise UserError(f"timm has no model {name!r}. The nearest are {nearest(name, timm.list_models())}.")
+    logging.getLogger("timm").setLevel(logging.ERROR)  # it remarks on the classifier that we leave out
     overlay = {"file": file, "custom_load": False} if file else None
     try:
         return timm.create_model(name, pretrained=pretrained, features_only=True, pretrained_cfg_overlay=overlay)

@@ -9,6 +9,7 @@ import cv2
 import torch
 
 from yoloformer.data.loader import TrainingChunks
+from yoloformer.devices import keep_freed_memory
 from yoloformer.errors import UserError
 from yoloformer.evaluation.match_file import save_matches, split_digest
 from yoloformer.evaluation.voc import score_matches
@@ -148,6 +149,8 @@ def _share_cores(job: Job, team: Team) -> int:
         loaders = team.cores // CORES_PER_CPU_LOADER if on_cpu else min(team.cores - 1, MOST_LOADERS)
     torch.set_num_threads(max(1, team.cores - loaders))
     cv2.setNumThreads(0)  # its threads would only contend with PyTorch's
+    if on_cpu:
+        keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     return loaders
 

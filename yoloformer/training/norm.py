@@ -70,7 +70,8 @@ def _rows(x: Tensor) -> Tensor:
 
 def _shaped_like(rows: Tensor, x: Tensor) -> Tensor:
     images, channels, height, width = x.shape
-    return rows.reshape(images, height, width, channels).permute(0, 3, 1, 2)
+    # Detached, or autograd would forbid an in-place activation on this view.
+    return rows.reshape(images, height, width, channels).permute(0, 3, 1, 2).detach()
 
 
 def _per_channel(sums: Tensor, x: Tensor) -> Tensor:

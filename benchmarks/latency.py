@@ -1,0 +1,79 @@
+"""The paper's Table II on this CPU: milliseconds for one image through each `paper`-size network and back end.
+
+The weights are random, which does not change the time. Name attention settings to run only those.
+"""
+
+import copy
+import statistics
+import sys
+import time
+
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.common import sample, workspace, yoloformer
+from benchmarks.step import with_stock_layers
+from tests.box_by_box import box_by_box
+from yoloformer.data.classes import VOC_CLASSES
+from yoloformer.data.dataset import Dataset
+from yoloformer.export import to_onnx, to_openvino
+from yoloformer.images import decode_stored
+from yoloformer.inference.backends import OnnxBackend, OpenVinoBackend, TorchBackend
+from yoloformer.inference.folding import fold_norms
+from yoloformer.inference.letterbox import letterbox
+from yoloformer.model.anchors import darknet_anchors
+from yoloformer.model.attention import VARIANTS
+from yoloformer.model.network import Blueprint, YoloFormer
+from yoloformer.recipes import load_config
+from yoloformer.storage import Location
+
+SIZES, ROUNDS = (320, 416, 512), 3
+CALIBRATION_SIZE = 64  # its ranges do not change the time either
+
+
+def random_network(attention: str, photos: np.ndarray) -> YoloFormer:
+    """No branch is zero, or an exporter could drop it; and the norms have seen data, or values would vanish."""
+    model = load_config("paper", {"model.attention": attention}).model
+    network = YoloFormer(
+        Blueprint(model=model, classes=VOC_CLASSES, anchors=darknet_anchors(512).tolist(), image_size=512)
+    )
+    with torch.no_grad():
+        for parameter in network.parameters():
+            parameter += 0.01 * torch.randn_like(parameter)
+        for norm in (module for module in network.modules() if isinstance(module, nn.BatchNorm2d)):
+            norm.momentum = 1
+        network(torch.from_numpy(photos))
+    return network.eval()
+
+
+def main() -> None:
+    with workspace() as folder:
+        yoloformer("prepare", sample("voc-sample"), "--out", folder / "data", "--mosaics", 0)
+        dataset, name = Dataset.open(folder / "data"), Location.of("model")
+        photos = [decode_stored(row.image) for row in dataset.rows("val")]
+        to_openvino.CALIBRATION_IMAGES = 4
+        for attention in sys.argv[1:] or ("none", *VARIANTS):
+            network = random_network(attention, np.stack([letterbox(photo, 96)[0] for photo in photos]))
+            graph = to_onnx.to_onnx(network)
+            backends = {
+                "box by box": TorchBackend(with_stock_layers(box_by_box(network))),
+                "PyTorch": TorchBackend(fold_norms(copy.deepcopy(network))),
+                "ONNX Runtime": OnnxBackend(graph.SerializeToString(), name, "cpu"),
+                "OpenVINO": OpenVinoBackend(*to_openvino.to_openvino(graph, False, None, 0), name),
+                "INT8": OpenVinoBackend(*to_openvino.to_openvino(graph, False, dataset, CALIBRATION_SIZE), name),
+            }
+            for size in SIZES:
+                canvas, seconds = letterbox(photos[0], size)[0][None], {key: [] for key in backends}
+                for _ in range(1 + ROUNDS):  # in turns, so that all meet the same machine; the first is a warm-up
+                    for key, backend in backends.items():
+                        start = time.perf_counter()
+                        backend(canvas)
+                        seconds[key].append(time.perf_counter() - start)
+                medians = {key: 1000 * statistics.median(values[1:]) for key, values in seconds.items()}
+                cells = (f"{key} {ms:.0f} ({medians['box by box'] / ms:.1f}x)" for key, ms in medians.items())
+                print(f"{attention:4} {size}  {'  '.join(cells)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
