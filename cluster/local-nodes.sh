@@ -22,9 +22,7 @@ stop() {
   read -ra started <<<"$(jobs -p | xargs)"
   kill "${started[@]}" 2>/dev/null || true
   wait
-  rm -r "$logs"
 }
-logs=$(mktemp -d)
 trap stop EXIT
 
 node=(--block --node-ip-address 127.0.0.1 --num-gpus 0 --object-store-memory 200000000 --dashboard-agent-listen-port 0)
@@ -44,14 +42,9 @@ import ray._private.services, ray.scripts.scripts
 ray._private.services.resolve_ip_for_localhost = str
 ray.scripts.scripts.main()'
 for _ in $(seq "$nodes"); do
-  log=$(mktemp "$logs/XXXXXX")
-  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 python -u -c "$ray_on_loopback" \
-    start --address "127.0.0.1:$port" --num-cpus "$cpus" "${node[@]}" >"$log" &
-  # One at a time, or two nodes would choose the same name for their sockets.
-  until grep -q "runtime started" "$log"; do
-    kill -0 $!
-    sleep 0.2
-  done
+  # A folder for each, or the nodes would delete each other's copy of a job's code.
+  RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=1 python -c "$ray_on_loopback" start --address "127.0.0.1:$port" \
+    --temp-dir "$(mktemp -d "${RAY_TMPDIR:-/tmp}/nodeXXXXXX")" --num-cpus "$cpus" "${node[@]}" >/dev/null &
 done
 echo "Submit jobs with: ray job submit --address http://127.0.0.1:$dashboard_port --working-dir . -- COMMAND"
 wait

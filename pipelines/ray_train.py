@@ -1,11 +1,12 @@
-"""Placing the training loop's workers with Ray Train, and starting them again when one is lost."""
+"""Placing the training loop's workers with Ray Train, and starting them again when one is lost or more will fit."""
 
 import errno
 import logging
 import tempfile
+import textwrap
 import threading
 import uuid
-from multiprocessing.pool import ThreadPool
+from multiprocessing.pool import AsyncResult, ThreadPool
 
 import ray
 import ray.train
@@ -13,19 +14,19 @@ from ray.train.torch import TorchTrainer, get_device
 from ray.train.v2.api.config import ScalingConfig
 
 from pipelines import cluster
-from pipelines.capacity import Request, possible_nodes, require_room
+from pipelines.capacity import Request
+from pipelines.seats import reserving, wait_for_seats
 from yoloformer.cores import available_cores
 from yoloformer.data.manifest import FILE_NAME as MANIFEST
 from yoloformer.errors import UserError
 from yoloformer.terminal import say
 from yoloformer.training import loop
 from yoloformer.training.checkpoints import Checkpoints
-from yoloformer.training.run import Job, Launch
+from yoloformer.training.run import Heartbeat, Job, Launch, Result
 from yoloformer.training.team import Team
 
 RETRIES_WITHOUT_PROGRESS = 3
-RESIZE_CHECK_SECONDS = 10
-REPLACEMENT_SECONDS = 15 * 60
+GROWTH_CHECK_SECONDS = 5
 
 
 def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
@@ -34,46 +35,57 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
     checkpoints = Checkpoints(job.run.location)
     retries, saved = 0, checkpoints.steps()[:1]
     cluster.require_visible([job.dataset.location / MANIFEST, job.run.config_file], request.nodes())
-    while _wait_for_room(request, stop):
+    while workers := wait_for_seats(request, stop):
         try:
             with ThreadPool(1) as pool:  # on the main thread, Ray Train would take over Ctrl-C and save nothing
-                pool.apply(_fit, (job, request))
-            return
+                fitting = pool.apply_async(_fit, (job, request, workers))
+                growing = workers < request.workers[1] and _stop_once_more_fit(job, request, workers, fitting)
+                fitting.get()
+            if not growing or ((result := job.run.read(Result)) and result.status != "interrupted"):
+                return
         except ray.train.TrainingFailedError as error:
             failures = list(getattr(error, "worker_failures", {}).values())
             if mistake := next((failure for failure in failures if isinstance(failure, UserError)), None):
                 raise mistake from None
             retries, saved = (retries + 1 if checkpoints.steps()[:1] == saved else 1), checkpoints.steps()[:1]
-            launch = job.run.read(Launch)
-            if launch is None or launch.id != job.launch or stop.is_set():
-                return
             if retries > RETRIES_WITHOUT_PROGRESS:
                 raise
-            cause = str(failures[0] if failures else error).strip().splitlines()[-1]
+            cause = textwrap.shorten(str(failures[0] if failures else error).strip().splitlines()[-1], 140)
             say(f"A worker was lost ({cause}). Resuming from the last checkpoint.")
+        if stop.is_set() or not _tell_workers(job, stop=False):
+            return
+        job.run.remove(Result)
+        job.run.remove(Heartbeat)
 
 
-def _wait_for_room(request: Request, stop: threading.Event) -> bool:
-    """A lost node may be replaced, even where no autoscaler promises it. False if told to stop meanwhile."""
-    for second in range(REPLACEMENT_SECONDS):
-        if request.room_on(possible_nodes()) >= request.workers[0]:
-            return True
-        if second % 60 == 0:
-            say(f"Waiting up to {(REPLACEMENT_SECONDS - second) // 60} minutes for a node to replace the lost one.")
-        if stop.wait(1):
-            return False
-    require_room(request)
+def _tell_workers(job: Job, stop: bool) -> bool:
+    """False if a newer launch has the run."""
+    if (launch := job.run.read(Launch)) is None or launch.id != job.launch:
+        return False
+    job.run.write(launch.model_copy(update={"stop": stop}))
     return True
 
 
-def _fit(job: Job, request: Request) -> None:
-    fewest, most = request.workers
+def _stop_once_more_fit(job: Job, request: Request, workers: int, fitting: AsyncResult) -> bool:
+    """Returns when the workers have ended, with whether they were told to save and make way for more."""
+    # Any sooner, and these reservations could take the workers' own places.
+    while not fitting.ready() and not ((beat := job.run.read(Heartbeat)) and beat.launch == job.launch):
+        fitting.wait(1)
+    with reserving(request, [1] * (request.workers[1] - workers)) as granted:
+        seen = 0
+        while not fitting.ready():
+            before, seen = seen, granted()
+            if seen and seen == before:  # nodes often come several at a time
+                _tell_workers(job, stop=True)
+                fitting.wait()
+                return True
+            fitting.wait(GROWTH_CHECK_SECONDS)
+    return False
+
+
+def _fit(job: Job, request: Request, workers: int) -> None:
     scaling = ScalingConfig(
-        num_workers=fewest if fewest == most else (fewest, most),
-        use_gpu=request.gpu,
-        resources_per_worker=request.resources,
-        placement_strategy="PACK",
-        elastic_resize_monitor_interval_s=RESIZE_CHECK_SECONDS,
+        num_workers=workers, use_gpu=request.gpu, resources_per_worker=request.resources, placement_strategy="PACK"
     )
     # Ray would silently resume a run of the same name. The checkpoints are the library's, so it gets a new one.
     name = f"yoloformer-{uuid.uuid4().hex[:8]}"

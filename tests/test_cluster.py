@@ -5,7 +5,6 @@ import shutil
 import time
 from contextlib import ExitStack
 
-import psutil
 import pytest
 import requests
 from files import TINY, write
@@ -16,7 +15,7 @@ from test_training import assert_same_tensors, launch, losses, run_at, saved_ste
 
 from yoloformer.sources.archives import ARCHIVES
 from yoloformer.storage import Location
-from yoloformer.training.run import Heartbeat, Result
+from yoloformer.training.run import Heartbeat, Launch, Result
 
 # In float64 and under SGD, so that another number of workers changes the weights only by rounding.
 EXACT = (*TINY, "--precision", "float64", "--optimizer.name", "sgd", "--epochs", 12, "--checkpoint-minutes", 0.02)
@@ -89,7 +88,7 @@ def test_prepare_train_and_predict_as_jobs_through_s3(services, cluster, real_da
     folder = Location.of(out)
     stored = [(folder / entry.base_name).read_bytes() for entry in folder.entries() if entry.is_file]
     stored += [file.read_bytes() for file in services["store"].rglob("*") if file.is_file()]
-    stored += [file.read_bytes() for file in cluster.folder.glob("ray/session_latest/logs/**/*.*")]
+    stored += [file.read_bytes() for file in cluster.folder.glob("*/session_latest/logs/**/*.*")]
     for secret in services["secrets"]:
         assert secret not in logs and not any(secret.encode() in content for content in stored)
 
@@ -152,20 +151,14 @@ def test_training_goes_on_when_a_node_dies_and_grows_when_one_comes(cluster, sha
     job = cluster.yoloformer("train", shapes.location, "--out", tmp_path, *EXACT, "--workers", "1:2")
     wait_for(lambda: beat_of(tmp_path).workers == 2 and saved_step(tmp_path) >= 7, job)
     cluster.kill_a_node()
-    killed_at = time.monotonic()
     wait_for(lambda: beat_of(tmp_path).workers == 1, job)
-    print(f"Training again {time.monotonic() - killed_at:.0f} s after the node was killed")
     # The last steps must wait for the new node, however quick this machine is.
     (worker,) = [p for p in cluster.script.children(recursive=True) if "RayTrainWorker" in " ".join(p.cmdline()[:1])]
     cluster.add_a_node()
-    while beat_of(tmp_path).workers == 1 and job.poll() is None:
-        try:
-            worker.suspend()
-            time.sleep(2)
-            worker.resume()
-        except psutil.NoSuchProcess:
-            pass
-        time.sleep(0.05)
+    while not run_at(tmp_path).read(Launch).stop and job.poll() is None:
+        worker.suspend()
+        time.sleep(1)
+        worker.resume()
     assert "A worker was lost" in output_of(job) and beat_of(tmp_path).workers == 2
     assert_same_tensors(tmp_path, unbroken, **ROUNDING)
 

@@ -62,11 +62,11 @@ class SweepMirror:
         return TrackedFolder(Run(self.out), self.uri, self.out.name, tags)
 
 
-def log_report(report: Location, sweep: Location | None) -> None:
-    """To the sweep's parent run, or else to a run of its own."""
+def log_report(report: Location, sweep: Location | None, first_run: Location) -> None:
+    """To the sweep's parent run, or else to a run of its own in the store of the runs."""
     folder = sweep or report
     try:
-        tracked = TrackedFolder(Run(folder), tracking_uri(folder), folder.name, {}, reopen=False)
+        tracked = TrackedFolder(Run(folder), tracking_uri(sweep or first_run), folder.name, {}, reopen=False)
         tracked.send_folder(report, "report")
         if sweep is None:
             tracked.client.set_terminated(tracked.run_id)

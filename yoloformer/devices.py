@@ -7,7 +7,6 @@ import torch
 
 from yoloformer.errors import UserError
 
-
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 

@@ -29,7 +29,7 @@ spec:
           env:
             - name: MLFLOW_AUTH_ADMIN_PASSWORD
               valueFrom:
-                secretKeyRef: { name: yoloformer, key: MLFLOW_TRACKING_PASSWORD }
+                secretKeyRef: { name: yoloformer-credentials, key: MLFLOW_TRACKING_PASSWORD }
           readinessProbe:
             httpGet: { path: /health, port: 5000 }
           resources:

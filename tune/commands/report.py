@@ -32,5 +32,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.mlflow == "true":
         from tune.tracking import log_report
 
-        log_report(out, sweep)
+        log_report(out, sweep, found.folders[0])
     suggest_training(analysis, out)

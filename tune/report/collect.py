@@ -52,6 +52,8 @@ class ReportArm:
 
 @dataclass
 class Collection:
+    folders: list[Location]
+    """Of the runs and sweeps."""
     arms: list[ReportArm] = field(default_factory=list)
     sweeps: list[Sweep] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -59,8 +61,8 @@ class Collection:
 
 def collect(folders: list[Location]) -> Collection:
     """Each folder is a sweep, a run, or a folder of those. Runs that differ in their seed alone make one arm."""
-    found = Collection()
     places = list(dict.fromkeys(place for folder in folders for place in _runs_and_sweeps(folder)))
+    found = Collection(places)
     sweeps = {place: sweep for place in places if (sweep := read_sweep(place))}
     for place, sweep in sweeps.items():
         found.sweeps.append(sweep)

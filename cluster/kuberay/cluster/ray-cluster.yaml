@@ -22,7 +22,7 @@ spec:
             image: &image registry.example.com/yoloformer:0.1.0
             envFrom: &credentials
               - secretRef:
-                  name: yoloformer # the storage's credentials, and MLFLOW_TRACKING_PASSWORD
+                  name: yoloformer-credentials # for the storage, and MLFLOW_TRACKING_PASSWORD
             env:
               - { name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000" }
               - { name: MLFLOW_TRACKING_USERNAME, value: admin }
