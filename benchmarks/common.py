@@ -33,10 +33,11 @@ def machine() -> str:
 
 @contextmanager
 def workspace() -> Iterator[Path]:
-    """A temporary folder, which also holds the shard cache."""
+    """A new folder, with empty caches of shards and compiled kernels. YOLOFORMER_BENCHMARK_OUT names one to keep."""
     print(machine(), flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["YOLOFORMER_CACHE"] = f"{folder}/cache"
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = os.environ.get("YOLOFORMER_BENCHMARK_OUT", temporary)
+        os.environ |= {"YOLOFORMER_CACHE": f"{temporary}/shards", "TORCHINDUCTOR_CACHE_DIR": f"{temporary}/kernels"}
         yield Path(folder)
 
 

@@ -49,7 +49,7 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
                 raise mistake from None
             retries, saved = (retries + 1 if checkpoints.steps()[:1] == saved else 1), checkpoints.steps()[:1]
             if retries > RETRIES_WITHOUT_PROGRESS:
-                raise
+                raise next((failure for failure in failures if isinstance(failure, OSError)), error) from None
             cause = textwrap.shorten(str(failures[0] if failures else error).strip().splitlines()[-1], 140)
             say(f"A worker was lost ({cause}). Resuming from the last checkpoint.")
         if stop.is_set() or not _tell_workers(job, stop=False):

@@ -74,7 +74,7 @@ def s3_server(folder):
     names = [f"-{service}.port{kind}" for service in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
     flags = [f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3", f"-s3.config={folder}/s3.json"]
-    flags += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.raftHashicorp", "-master.volumeSizeLimitMB=256"]
+    flags += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.raftHashicorp", "-volume.max=100"]
     endpoint = f"http://127.0.0.1:{ports['-s3.port']}"
     with running(
         program("weed"), "server", *flags, *(f"{n}={p}" for n, p in ports.items()), log=folder / "log"

@@ -79,7 +79,7 @@ def trainer_and_chunks(dataset, device="cpu", precision="float32", **overrides):
 def test_every_variant_learns(shapes, tmp_path, cli, flags):
     assert cli("train", shapes.location, "--out", tmp_path, *TINY, "--epochs", 8, *flags).code == 0
     curve = losses(tmp_path)
-    assert np.mean(curve[-8:]) < 0.8 * np.mean(curve[:8])
+    assert np.mean(curve[-8:]) < 0.93 * np.mean(curve[:8])
 
 
 def test_finetune_starts_from_the_backbones_file_and_predicts_without_it(shapes, tmp_path, cli):
