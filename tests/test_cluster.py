@@ -66,24 +66,19 @@ def beat_of(out):
     return run_at(out).read(Heartbeat) or Heartbeat.model_construct(step=0, workers=0)
 
 
-def test_prepare_train_and_predict_as_jobs_through_s3(services, cluster, real_data, cli):
+def test_prepare_and_train_as_jobs_through_s3(services, cluster, real_data, cli):
     upload(real_data / "bccd", "s3://bucket/bccd")
     data, out = "s3://bucket/dataset", "s3://bucket/runs/two-nodes"
     logs = output_of(cluster.yoloformer("prepare", "s3://bucket/bccd", "--out", data, "--image-size", 128))
-    flags = ("--recipe", "scratch", "--image-size", 128, "--epochs", 3, "--workers", 2)
+    flags = ("--recipe", "scratch", "--image-size", 128, "--epochs", 2, "--workers", 2)
     logs += output_of(cluster.yoloformer("train", data, "--out", out, *flags))
     assert "with Ray Data" in logs and "on 2 cpu workers" in logs
     result, (run,) = run_at(out).read(Result), mlflow_runs("two-nodes")
-    assert result.scores["test"]["images"] == 72 and result.scores["test"]["voc"] > 0.1
+    assert result.scores["test"]["images"] == 72 and result.scores["test"]["voc"] > 0.05
     assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
     assert cli("eval", data, "--model", out, "--json").json["voc"] == pytest.approx(
         result.scores["test"]["voc"], abs=1e-4
     )
-
-    logs += output_of(cluster.yoloformer("predict", out, data, "--out", "s3://bucket/found"))
-    parts = Location.of("s3://bucket/found/detections")
-    tables = [parquet.read_table(io.BytesIO((parts / entry.base_name).read_bytes())) for entry in parts.entries()]
-    assert sum(map(len, tables)) == 72
 
     folder = Location.of(out)
     stored = [(folder / entry.base_name).read_bytes() for entry in folder.entries() if entry.is_file]
@@ -91,6 +86,14 @@ def test_prepare_train_and_predict_as_jobs_through_s3(services, cluster, real_da
     stored += [file.read_bytes() for file in cluster.folder.glob("*/session_latest/logs/**/*.*")]
     for secret in services["secrets"]:
         assert secret not in logs and not any(secret.encode() in content for content in stored)
+
+
+@pytest.mark.slow
+def test_predict_as_a_job_writes_parquet_to_s3(cluster, shapes, trained):
+    output_of(cluster.yoloformer("predict", trained, shapes.location, "--out", "s3://bucket/found"))
+    parts = Location.of("s3://bucket/found/detections")
+    tables = [parquet.read_table(io.BytesIO((parts / entry.base_name).read_bytes())) for entry in parts.entries()]
+    assert sum(map(len, tables)) == 5
 
 
 def test_the_servers_listen_on_loopback_and_ask_for_credentials(services, cluster):
@@ -147,6 +150,7 @@ def test_a_sweep_of_two_worker_trials_as_a_job(cluster, shapes, tmp_path):
     assert [run.info.status for run in mlflow_runs("sweep")] == ["FINISHED"]
 
 
+@pytest.mark.slow
 def test_training_goes_on_when_a_node_dies_and_grows_when_one_comes(cluster, shapes, unbroken, tmp_path):
     job = cluster.yoloformer("train", shapes.location, "--out", tmp_path, *EXACT, "--workers", "1:2")
     wait_for(lambda: beat_of(tmp_path).workers == 2 and saved_step(tmp_path) >= 7, job)

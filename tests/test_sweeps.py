@@ -147,6 +147,7 @@ class TestAblation:
         assert sorted(run.data.params["regularizer.dropblock"] for run in children) == ["False"] * 2 + ["True"] * 2
         assert "report/index.html" in [file.path for file in client.list_artifacts(parent.info.run_id, "report")]
 
+    @pytest.mark.slow
     def test_killed_halfway_it_ends_with_the_same_table(self, ablation, tmp_path):
         command = (*ablation[0], "--out", tmp_path, "--checkpoint-minutes", 0.002)
         process = launch(*command)
@@ -164,6 +165,7 @@ class TestAblation:
         assert done == {file: file.read_text() for file in done}
         assert table(tmp_path / "report", "latency_ms") == table(ablation[1] / "report", "latency_ms")
 
+    @pytest.mark.slow
     def test_only_what_is_new_runs_and_a_failed_arm_stops_no_other(self, ablation, data, tmp_path, cli):
         out = shutil.copytree(ablation[1], tmp_path / "more")
         before = {title: run.read(Launch).id for title, run in runs_of(out).items()}
@@ -195,6 +197,7 @@ class TestAblation:
         assert cli("report", third, trained, "--out", tmp_path / "report").refused("different data")
 
 
+@pytest.mark.slow
 def test_a_search_stops_trials_early_frees_their_cpus_and_resumes(shapes, tmp_path, cli):
     from pipelines import cluster
 
@@ -211,6 +214,7 @@ def test_a_search_stops_trials_early_frees_their_cpus_and_resumes(shapes, tmp_pa
     assert [run.read(Launch).id for run in runs.values()] == launches and len(runs_of(tmp_path / "out")) == 5
 
 
+@pytest.mark.slow
 def test_under_minutes_an_arm_is_timed_once(data, tmp_path, cli):
     sweep = write(tmp_path / "s.yaml", "seeds: 2\narms: {only: }")
     assert cli("sweep", sweep, data, "--out", tmp_path / "out", *TINY, "--minutes", 0.2, "--threads", 1).code == 0

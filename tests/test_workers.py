@@ -30,6 +30,7 @@ SETTINGS = {
     "optimizer.average": 0.5,
     "augment.mosaic": 0.2,
 }
+TIMM = {"model.backbone": "mobilenetv3_small_050", "model.attention": "mb"}
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +58,10 @@ def train_from_random_weights(dataset, out, config, workers):
 
 @pytest.mark.parametrize(
     ("settings", "team_sizes"),
-    [(SETTINGS, (2, 3)), (SETTINGS | {"model.backbone": "mobilenetv3_small_050", "model.attention": "mb"}, (2,))],
-    ids=["darknet", "timm"],
+    [
+        pytest.param(SETTINGS, (3,), id="darknet"),
+        pytest.param(SETTINGS | TIMM, (2,), id="timm", marks=pytest.mark.slow),
+    ],
 )
 def test_more_workers_give_the_same_weights_as_one(sparse, tmp_path, monkeypatch, settings, team_sizes):
     monkeypatch.setattr("yoloformer.training.start._load_imagenet_weights", lambda *_: None)

@@ -10,7 +10,7 @@ from yoloformer.errors import UserError
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE
 from yoloformer.inference.inputs import Input, detect_inputs, find_inputs
 from yoloformer.inference.pictures import PictureWriter, picture_files
-from yoloformer.model.files import model_file
+from yoloformer.model.files import export_format, model_file
 from yoloformer.sources.record import SPLITS
 from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import progress_bar, say, short, suggest
@@ -68,7 +68,10 @@ def run(arguments: argparse.Namespace) -> None:
     found = ", ".join(f"{number:,} {name}" for name, number in counts.most_common()) or "nothing"
     say(f"Found {found} in {frames:,} images" + (f", and skipped {len(skipped):,}." if skipped else "."))
     say(f"Wrote {short(results)}")
-    suggest("export", Location.of(arguments.model), "--format", "onnx", "--out", "model.onnx")
+    if export_format(model):
+        suggest("eval", "DATASET", "--model", model)
+    else:
+        suggest("export", Location.of(arguments.model), "--format", "onnx", "--out", "model.onnx")
 
 
 def _predict_here(model: Location, inputs: list[Input], out: Location, arguments: argparse.Namespace) -> Outcome:
