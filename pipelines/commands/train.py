@@ -43,7 +43,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError(f"{data} does not exist. Give a prepared dataset, or a folder of labelled images.")
     check(config, placement, out)
     if data.is_file() or not (is_dataset(data) or (data / STAGING).exists()):
-        options = PrepareOptions(image_size=config.image_size, mosaics=1 if config.augment.allows_mosaics else 0)
+        uses_mosaics = config.augment.allows_mosaics and config.augment.mosaic != 0
+        options = PrepareOptions(image_size=config.image_size, mosaics=int(uses_mosaics))
         dataset = prepare([data], out / SOURCE_DATASET, options)
         show_summary(dataset.manifest, with_classes=False)
     else:
