@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import warnings
 from importlib import metadata
 from pathlib import Path
 
@@ -20,6 +21,8 @@ LIBRARIES = (
     *("matplotlib", "mlflow", "numpy", "opencv-python-headless", "pillow", "platformdirs", "pyarrow", "pydantic"),
     *("safetensors", "timm", "torch", "torchvision"),
 )
+
+warnings.filterwarnings("ignore", message=".*An input example was not provided")
 
 
 def log_model(client: MlflowClient, tracking: Tracking, weights: Path, step: int) -> None:

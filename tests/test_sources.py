@@ -277,3 +277,14 @@ def test_what_is_not_a_source_is_refused(source, refusal):
     write_voc(source / "one", "a")
     write_coco(source / "two", "train", {"a.jpg": [{}]})
     assert refusal("COCO and VOC")
+
+
+def test_coco_files_as_data_frames_and_failed_exports_leave_them(tmp_path, prepared, cli):
+    source, command = tmp_path / "s", ("prepare", tmp_path / "s", "--out", tmp_path / "d")
+    write_coco(source, "train", {"a.jpg": [{"iscrowd": 1.0}, {"iscrowd": 0.0}]}, {1: "cat\0"})
+    dataset = prepared(source)
+    assert dataset.manifest.classes == ["cat"] and next(dataset.labels("train")).crowd == [True, False]
+    write_coco(source, "train", {"a.jpg": [{}]}, {1: " "})
+    assert cli(*command).refused("without a name")
+    write(source / "annotations/instances_val.json", "")
+    assert cli(*command).refused("instances_val.json is empty")

@@ -19,7 +19,7 @@ Color = tuple[int, ...]
 def draw_boxes(pixels: np.ndarray, boxes: np.ndarray, colors: Sequence[Color], captions: Sequence[str]) -> Image.Image:
     """Earlier boxes are drawn on top."""
     picture = Image.fromarray(pixels)
-    pen, line = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 320))
+    pen, line = ImageDraw.Draw(picture), max(1, round(max(picture.size) / 260))
     font = _font(max(10, round(max(picture.size) / 45)))
     items = list(zip(boxes.tolist(), colors, captions, strict=True))[::-1]
     for box, color, _ in items:

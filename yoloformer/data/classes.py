@@ -51,7 +51,9 @@ class ClassPlan:
 def plan_classes(names_by_source: dict[str, Counter[str]], choice: str | None, rename: dict[str, str]) -> ClassPlan:
     """`names_by_source` counts each source's boxes by spelling, in the order that its classes should have."""
     boxes: Counter[str] = Counter()
-    for names in names_by_source.values():
+    for source, names in names_by_source.items():
+        if any(count and not _tidy(name) for name, count in names.items()):
+            raise UserError(f"{source} has boxes of a class without a name. Name it in the annotations.")
         boxes.update(names)
     spelling = _commonest_spellings(boxes)
     chosen = _chosen_names(choice)
@@ -88,7 +90,7 @@ def plan_classes(names_by_source: dict[str, Counter[str]], choice: str | None, r
 
 
 def _tidy(name: str) -> str:
-    return " ".join(name.split())
+    return " ".join(name.replace("\0", "").split())
 
 
 def _commonest_spellings(boxes: Counter[str]) -> dict[str, str]:

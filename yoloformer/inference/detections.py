@@ -15,7 +15,7 @@ from yoloformer.errors import UserError
 from yoloformer.inference.pixels import AnyImage, pixels_of
 from yoloformer.storage import Location
 
-DISPLAY_CONFIDENCE = 0.3
+DISPLAY_CONFIDENCE = 0.25
 
 
 class Detection(NamedTuple):

@@ -39,7 +39,7 @@ class Annotation(Struct, gc=False):
     bbox: list[float] | None = None
     id: Id | None = None
     area: float | None = None
-    iscrowd: bool | None = False
+    iscrowd: bool | float | None = False
 
 
 class Category(Struct):
@@ -83,6 +83,8 @@ def _looks_like_coco(file: Location) -> bool:
     """By the keys at its two ends, since a folder may also hold results, settings or another tool's labels."""
     with file.filesystem.open_input_file(file.path) as stream:
         ends = stream.read(SNIFFED_BYTES) + stream.read_at(SNIFFED_BYTES, max(0, stream.size() - SNIFFED_BYTES))
+    if not ends.strip() and re.search("instances|annotations|coco", file.name):
+        raise UserError(f"{file} is empty. Export it again, or remove it.")
     keys = set(re.findall(rb'"(images|annotations|categories)"\s*:\s*\[', ends.replace(b"\0", b"")))
     return len(keys) > 1 or (bool(keys) and (b"file_name" in ends or b"category_id" in ends))
 
