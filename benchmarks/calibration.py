@@ -36,7 +36,7 @@ def rates(arms: int, noisy: int | None, seeds: int, images: float, sweeps: int) 
 
 
 def main() -> None:
-    sweeps = int(sys.argv[1]) if sys.argv[1:] else 2000
+    sweeps = int(sys.argv[1]) if sys.argv[1:] else 1000
     print("arms  noisy arm  seeds  image noise  false claims  found")
     for arms, noisy, (seeds, images) in product(
         (2, 3, 5, 12), (None, 0, 1), ((3, 0), (3, 0.5), (3, 2), (2, 0.5), (5, 0.5))

@@ -25,9 +25,12 @@ class SweepMirror:
         self.thread = threading.Thread(target=self._follow, daemon=True)
         self.thread.start()
 
-    def close(self, status: str, report: Location | None) -> None:
+    def stop_following(self) -> None:
         self.ended.set()
         self.thread.join()
+
+    def close(self, status: str, report: Location | None) -> None:
+        self.stop_following()
         try:
             if parent := self._sync(closing=True):
                 if report:

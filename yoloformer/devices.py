@@ -1,6 +1,7 @@
 """Choosing a device, and readying it."""
 
 import ctypes
+import logging
 import platform
 
 import torch
@@ -8,6 +9,8 @@ import torch
 from yoloformer.errors import UserError
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it remarks on the absence of CUDA
 
 
 def keep_freed_memory() -> None:

@@ -92,6 +92,8 @@ def _run_and_report(
             run_trials(design, sweep, pending, dataset, out, placement)
         from tune.report.output import suggest_training, write_report
 
+        if mirror:  # it would take a core from the timing of the arms
+            mirror.stop_following()
         device = "auto" if on_a_cluster() else placement.device  # a head node often has no GPU
         analysis = write_report(collect([out]), out.name, out / "report", None, device)
         status = "FINISHED"

@@ -3,7 +3,6 @@
 PyTorch's synchronized norm refuses CPUs, and its plain one is not vectorized on layers of few channels.
 """
 
-import logging
 import math
 from collections.abc import Callable
 from functools import cache
@@ -53,7 +52,6 @@ WITH_MISH = Kernels(_sums, _affine_mish, _through_mish, _input_gradient)
 
 @cache
 def _compiled_with_mish() -> Kernels:
-    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it remarks on the absence of CUDA
     kernels: list[Any] = list(WITH_MISH)
     return Kernels(*(torch.compile(kernel, dynamic=True) for kernel in kernels))
 
