@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Sequence
 
 from tune.report.analysis import Analysis
 from tune.report.collect import ReportArm, varied_settings
@@ -70,7 +71,7 @@ def class_table(analysis: Analysis) -> Table:
 
 
 def as_markdown(table: Table) -> str:
-    lines = [table.headings, *table.rows]
+    lines: list[Sequence[object]] = [table.headings, *table.rows]
     text = ["| " + " | ".join(markdown_text(str(cell)) for cell in line) + " |" for line in lines]
     return "\n".join([text[0], "|---" + "|--:" * (len(table.headings) - 1) + "|", *text[1:]])
 
@@ -81,11 +82,11 @@ def markdown_text(text: str) -> str:
 
 def as_csv(analysis: Analysis, latency: dict[str, float]) -> str:
     """One row per arm, unrounded."""
-    varied, rows = varied_settings(analysis.arms), []
+    varied, rows = varied_settings(analysis.arms), list[dict[str, object]]()
     for arm in analysis.arms:
         name = arm.same_as or arm.name
         mean, comparison = analysis.means.get(name), analysis.comparisons.get(name)
-        row = {
+        row: dict[str, object] = {
             "arm": arm.name,
             "same_runs_as": arm.same_as,
             "seeds": len(arm.runs),
@@ -104,9 +105,9 @@ def as_csv(analysis: Analysis, latency: dict[str, float]) -> str:
         own = analysis.class_means.get(name, {})
         rows.append(row | {f"AP50 {label}": own.get(label) for label in analysis.class_means[analysis.baseline]})
     text = io.StringIO()
-    csv.writer(text).writerows(
-        map(_not_a_formula, line) for line in (list(rows[0]), *(list(row.values()) for row in rows))
-    )
+    writer = csv.writer(text)
+    writer.writerow(map(_not_a_formula, rows[0]))
+    writer.writerows(map(_not_a_formula, row.values()) for row in rows)
     return text.getvalue()
 
 

@@ -18,6 +18,7 @@ from yoloformer.inference.letterbox import letterbox
 from yoloformer.model.weights import METADATA_KEY
 
 CALIBRATION_IMAGES = 128
+FIRST_FLOAT_CONVOLUTIONS = 3
 
 
 def to_openvino(graph: onnx.ModelProto, half: bool, calibration: Dataset | None, size: int) -> tuple[bytes, bytes]:
@@ -45,11 +46,18 @@ def _quantized(model: Any, dataset: Dataset, size: int) -> Any:
             nncf.Dataset(canvases),
             subset_size=len(canvases),
             preset=nncf.QuantizationPreset.MIXED,
-            ignored_scope=nncf.IgnoredScope(names=_outside_the_convolutions(model), validate=False),
+            ignored_scope=nncf.IgnoredScope(names=_first_layers(model) + _decoding(model), validate=False),
         )
 
 
-def _outside_the_convolutions(model: Any) -> list[str]:
+def _first_layers(model: Any) -> list[str]:
+    """They have few channels of very different ranges, and cause more of the error than any others."""
+    nodes = [node for node in model.get_ordered_ops() if node.get_type_name() != "Constant"]
+    convolutions = [index for index, node in enumerate(nodes) if node.get_type_name().endswith("Convolution")]
+    return [node.get_friendly_name() for node in nodes[: convolutions[FIRST_FLOAT_CONVOLUTIONS]]]
+
+
+def _decoding(model: Any) -> list[str]:
     """The decoding of boxes and scores, which eight bits would ruin: all that lies after the last convolutions."""
     names, pending = set(), list(model.get_results())
     while pending:
