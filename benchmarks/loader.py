@@ -18,6 +18,7 @@ from benchmarks.common import sample, workspace, yoloformer
 from tests.files import write
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.loader import TrainingChunks
+from yoloformer.devices import keep_freed_memory
 from yoloformer.recipes import load_config
 
 SIZE, BATCH, IMAGES_PER_ROUND, ROUNDS = 512, 16, 160, 9
@@ -46,6 +47,7 @@ def main() -> None:
         dataset = Dataset.open(folder / "data")
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
         cv2.setNumThreads(0)
+        keep_freed_memory()  # as every process that loads for training does
         torch.set_num_threads(1)
         arguments = (write_for_the_peer(dataset, folder), SIZE, len(dataset.manifest.classes), BATCH)
         command = [sys.argv[1], Path(__file__).with_name("peer_loader.py"), *map(str, arguments)]

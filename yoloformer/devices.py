@@ -8,7 +8,7 @@ import torch
 
 from yoloformer.errors import UserError
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
 
 logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it remarks on the absence of CUDA
 
@@ -18,6 +18,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TOP_PAD, 2**27)  # off the main thread, as under Ray, only this keeps a heap
         libc.mallopt(M_TRIM_THRESHOLD, -1)
 
 

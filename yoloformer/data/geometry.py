@@ -15,11 +15,12 @@ OP_CHANCE = 0.5
 LARGEST_SHIFT = 0.15
 SMALLEST_CROP = 0.65
 SMALLEST_ZOOM = 0.6
+IDENTITY = np.eye(3)
 
 
 def _affine(scale: float | np.ndarray, shift: float | np.ndarray = 0.0) -> np.ndarray:
-    matrix = np.eye(3)
-    matrix[[0, 1], [0, 1]] = scale
+    matrix = IDENTITY.copy()
+    matrix.flat[:5:4] = scale
     matrix[:2, 2] = shift
     return matrix
 
@@ -81,7 +82,7 @@ def resample(data: bytes, width: int, height: int, matrix: np.ndarray, size: int
 
 def _resize_and_paste(pixels: np.ndarray, matrix: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Several times quicker than a warp, and it touches only the part of the image that will be seen."""
-    mirror = _affine(np.array([-1, 1]), np.array([size, 0])) if matrix[0, 0] < 0 else np.eye(3)
+    mirror = _affine(np.array([-1, 1]), np.array([size, 0])) if matrix[0, 0] < 0 else IDENTITY
     matrix = mirror @ matrix
     scale, shift, extent = matrix.diagonal()[:2], matrix[:2, 2], np.array(pixels.shape[1::-1])
     first, last = ((edge - shift) / scale for edge in (0, size))

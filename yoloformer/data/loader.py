@@ -15,6 +15,7 @@ from yoloformer.config import Config
 from yoloformer.data.augment import Sample, augment
 from yoloformer.data.dataset import CachedSplit, Dataset
 from yoloformer.data.sampler import Sampler, Stream, generator
+from yoloformer.devices import keep_freed_memory
 from yoloformer.model.assignment import Targets
 from yoloformer.model.backbone import STRIDES
 from yoloformer.model.regularizers import Noise, draw_drop_mask, draw_shake
@@ -117,5 +118,6 @@ def _targets(samples: list[Sample]) -> Targets:
 
 def _start_loader(number: int) -> None:
     cv2.setNumThreads(0)
+    keep_freed_memory()
     # Ctrl-C reaches the whole process group, and the loop still needs batches until it has saved.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
