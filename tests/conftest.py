@@ -101,7 +101,7 @@ def shapes(tmp_path_factory):
 def trained(shapes, tmp_path_factory):
     """A run on `shapes` that finds some of them, with an MLflow store beside it."""
     out = tmp_path_factory.mktemp("runs") / "first"
-    flags = (*TINY, "--epochs", 40, "--mlflow", "true")
+    flags = (*TINY, "--epochs", 40, "--precision", "float32", "--mlflow", "true")
     assert main(["train", str(shapes.location), "--out", str(out), *map(str, flags)]) == 0
     return out
 

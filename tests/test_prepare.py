@@ -275,7 +275,7 @@ def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path, prepared
     assert f"{name} (1)" in cli("inspect", dataset.location, "--out", tmp_path / "report").out
     page = (tmp_path / "report/index.html").read_text()
     assert "&lt;b&gt;=1+1" in page and "&lt;img src=x&gt;.jpg" in page and "<b>=" not in page
-    assert page.count("<img ") == page.count('<img src="data:') == 7
+    assert page.count("<img ") == page.count(' src="data:') == 7
     summary = cli("inspect", dataset.location, "--json").json
     assert summary["classes"] == [name] and summary["splits"]["train"].items() >= {"images": 1, "boxes": 1}.items()
 

@@ -14,7 +14,7 @@ from conftest import build
 from files import CAT, TINY, write, write_voc
 from mlflow import MlflowClient
 from servers import ROOT, kill_tree, wait_for
-from test_training import launch, losses, run_at
+from test_training import launch, losses, run_at, trainer_and_chunks
 
 from tune.definition import Design
 from tune.record import plan_sweep, read_sweep
@@ -246,3 +246,19 @@ def test_the_docs_example_of_a_fifth_variant(shapes, tmp_path):
     ]
     with pytest.raises(Exception, match="needs the added attention 'squeeze'"):
         read_weights(Location.of(model))
+
+
+@pytest.mark.parametrize("name", ["augmentation", "grid", "search"])
+def test_every_value_of_the_named_sweeps_changes_what_a_step_learns(shapes, name):
+    design = Design.read(name, None, {})
+    arms = [{field: value} for field, span in design.space.items() for value in span.extremes] or design.arms().values()
+    changes = {item for settings in arms for item in settings.items() if item[0] not in ("published", "image_size")}
+    for field in {field for field, _ in changes}:
+        values = {load_config("scratch").flattened()[field]} | {value for other, value in changes if other == field}
+        learned = set()
+        for value in values:
+            trainer, chunks = trainer_and_chunks(shapes, **{"model.attention": "mb", field: value})
+            for step in (50, 51):  # the branches start at zero, so the gates show only in the second step
+                trainer.step([chunks[step]], step, 100)
+            learned.add(sum(parameter.double().sum().item() for parameter in trainer.network.parameters()))
+        assert len(learned) == len(values), field

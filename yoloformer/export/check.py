@@ -1,6 +1,6 @@
 """An export's check against PyTorch. Each function returns a sentence, or refuses the export."""
 
-from itertools import islice
+from itertools import chain, islice
 
 import cv2
 import numpy as np
@@ -53,15 +53,15 @@ def check_nms(exported: OnnxBackend) -> str:
 
 
 def check_score(reference: Backend, exported: Backend, dataset: Dataset) -> str:
-    split = "val" if dataset.size("val") else "train"
-    rows, manifest = list(islice(dataset.rows(split), SCORED_IMAGES)), dataset.manifest
+    """On val, filled up from train: a handful of images would refuse an export by chance."""
+    rows, manifest = list(islice(chain(dataset.rows("val"), dataset.rows("train")), SCORED_IMAGES)), dataset.manifest
     before, after = (
         voc.score_matches(
             [voc.match(*pair) for pair in detect_rows(Detector(backend), rows, manifest)], manifest.classes
         ).voc
         for backend in (reference, exported)
     )
-    sentence = f"On {len(rows)} {split} images its mAP50 is {after:.4f}, and PyTorch's is {before:.4f}."
+    sentence = f"On {len(rows)} images its mAP50 is {after:.4f}, and PyTorch's is {before:.4f}."
     if not before:
         raise UserError(f"The model finds nothing in {dataset.location}. Give --int8 data like that it was trained on.")
     if before - after > LARGEST_LOSS:
