@@ -35,6 +35,7 @@ def detect(session, pixels):
 if __name__ == "__main__":
     from PIL import Image, ImageOps
 
+    onnxruntime.set_default_logger_severity(3)  # it remarks on the optional input `confidence`
     image = ImageOps.exif_transpose(Image.open(sys.argv[2])).convert("RGB")
     for detection in detect(onnxruntime.InferenceSession(sys.argv[1]), np.asarray(image)):
         print(json.dumps(detection))
