@@ -62,6 +62,10 @@ def require_visible(files: Sequence[Location], nodes: list[dict]) -> None:
             problem = ray.get(answer, timeout=LOOK_SECONDS)
         except ray.exceptions.GetTimeoutError:
             problem = f"{files[0]} within {LOOK_SECONDS} s"
+        except ray.exceptions.RayTaskError as error:
+            problem = f"{files[0]} ({error.cause})"
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            problem = f"the job's environment ({str(error).strip().splitlines()[-1]})"
         except ray.exceptions.RayError:  # a node that has just been lost will get no work
             continue
         if problem:

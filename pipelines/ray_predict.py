@@ -20,7 +20,7 @@ import ray.data
 
 from yoloformer.config import Placement
 from yoloformer.errors import UserError
-from yoloformer.inference.inputs import FileInput, Input, detect_inputs
+from yoloformer.inference.inputs import FileInput, Input, detect_inputs, require_a_frame
 from yoloformer.storage import Location
 
 DETECTION = pa.struct([("label", pa.string()), ("score", pa.float64()), ("box", pa.list_(pa.float64()))])
@@ -95,11 +95,15 @@ def predict_on_ray(
             num_gpus=int(gpu),
         )
         scored.write_parquet(staging.path, filesystem=staging.filesystem, ray_remote_args={"num_cpus": 0})
-    results.remove()
-    for number, entry in enumerate(staging.entries()):
-        (staging / entry.base_name).move_to(results / f"part-{number:05d}.parquet")
-    staging.remove()
-    return results, *_tally(results)
+    try:
+        frames, counts, skipped = _tally(staging)
+        require_a_frame(frames, skipped)
+        results.remove()
+        for number, entry in enumerate(staging.entries()):
+            (staging / entry.base_name).move_to(results / f"part-{number:05d}.parquet")
+    finally:
+        staging.remove()
+    return results, frames, counts, skipped
 
 
 def _grouped(inputs: list[Input]) -> Iterator[list[Input]]:

@@ -22,7 +22,7 @@ from yoloformer.errors import UserError
 from yoloformer.terminal import say
 from yoloformer.training import loop
 from yoloformer.training.checkpoints import Checkpoints
-from yoloformer.training.run import Heartbeat, Job, Launch, Result
+from yoloformer.training.run import Heartbeat, Job, Result
 from yoloformer.training.team import Team
 
 RETRIES_WITHOUT_PROGRESS = 3
@@ -34,8 +34,8 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     checkpoints = Checkpoints(job.run.location)
     retries, saved = 0, checkpoints.steps()[:1]
-    cluster.require_visible([job.dataset.location / MANIFEST, job.run.config_file], request.nodes())
     while workers := wait_for_seats(request, stop):
+        cluster.require_visible([job.dataset.location / MANIFEST, job.run.config_file], request.nodes())
         try:
             with ThreadPool(1) as pool:  # on the main thread, Ray Train would take over Ctrl-C and save nothing
                 fitting = pool.apply_async(_fit, (job, request, workers))
@@ -44,6 +44,8 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
             if not growing or ((result := job.run.read(Result)) and result.status != "interrupted"):
                 return
         except ray.train.TrainingFailedError as error:
+            if stop.is_set() or not job.run.owned_by(job.launch):
+                return
             failures = list(getattr(error, "worker_failures", {}).values())
             if mistake := next((failure for failure in failures if isinstance(failure, UserError)), None):
                 raise mistake from None
@@ -52,18 +54,11 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
                 raise next((failure for failure in failures if isinstance(failure, OSError)), error) from None
             cause = textwrap.shorten(str(failures[0] if failures else error).strip().splitlines()[-1], 140)
             say(f"A worker was lost ({cause}). Resuming from the last checkpoint.")
-        if stop.is_set() or not _tell_workers(job, stop=False):
+        if stop.is_set() or not job.run.owned_by(job.launch):
             return
+        job.run.tell_workers(job.launch, stop=False)
         job.run.remove(Result)
         job.run.remove(Heartbeat)
-
-
-def _tell_workers(job: Job, stop: bool) -> bool:
-    """False if a newer launch has the run."""
-    if (launch := job.run.read(Launch)) is None or launch.id != job.launch:
-        return False
-    job.run.write(launch.model_copy(update={"stop": stop}))
-    return True
 
 
 def _stop_once_more_fit(job: Job, request: Request, workers: int, fitting: AsyncResult) -> bool:
@@ -76,7 +71,7 @@ def _stop_once_more_fit(job: Job, request: Request, workers: int, fitting: Async
         while not fitting.ready():
             before, seen = seen, granted()
             if seen and seen == before:  # nodes often come several at a time
-                _tell_workers(job, stop=True)
+                job.run.tell_workers(job.launch, stop=True)
                 fitting.wait()
                 return True
             fitting.wait(GROWTH_CHECK_SECONDS)

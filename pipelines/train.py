@@ -46,6 +46,7 @@ def train(
     started, run, stop = started or time.time(), Run(out), stop or threading.Event()
     check(config, placement, out)
     requirements.check_dataset(config, dataset)
+    dataset.check_shards()
     run.require_same(config, dataset)
     if (result := run.read(Result)) and result.status in ("finished", "diverged"):
         say(f"{short(out)} has already {result.status}.")
@@ -67,10 +68,10 @@ def train(
             with _stopping(run, launch, stop), following(job, first_step):
                 work(job, stop)
         except Exception as error:
-            if _owns(run, launch):
+            if run.owned_by(launch.id):
                 run.write(Result(status="failed", launch=launch.id, message=without_credentials(str(error))))
             raise
-    if not _owns(run, launch):
+    if not run.owned_by(launch.id):
         return Result(status="interrupted", launch=launch.id, message=f"A newer launch has taken over {short(out)}.")
     return run.read(Result) or Result(status="interrupted", launch=launch.id)
 
@@ -80,7 +81,7 @@ def _engine(placement: Placement, stack: ExitStack) -> Callable[[Job, threading.
     if placement.engine == "ray" or (placement.engine == "auto" and (placement.workers[1] > 1 or on_a_cluster())):
         from pipelines import capacity, cluster, ray_train
 
-        stack.enter_context(cluster.connected(least_cpus=placement.workers[1] * (placement.threads or 1)))
+        stack.enter_context(cluster.connected(least_cpus=placement.least_cpus))
         request = capacity.worker_request(placement)
         capacity.require_room(request)
         return lambda job, stop: ray_train.train_on_ray(job, request, stop)
@@ -111,11 +112,6 @@ def _begin(run: Run, config: Config, dataset: Dataset, placement: Placement) -> 
     return launch, 0
 
 
-def _owns(run: Run, launch: Launch) -> bool:
-    current = run.read(Launch)
-    return current is not None and current.id == launch.id
-
-
 @contextmanager
 def _stopping(run: Run, launch: Launch, stop: threading.Event) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM asks the workers to save and stop. A second one does not wait for them."""
@@ -129,8 +125,8 @@ def _stopping(run: Run, launch: Launch, stop: threading.Event) -> Iterator[None]
     def tell_the_workers() -> None:
         while not ended.wait(0.2):
             with suppress(OSError):
-                if stop.is_set() and _owns(run, launch):
-                    run.write(launch.model_copy(update={"stop": True}))
+                if stop.is_set():
+                    run.tell_workers(launch.id, stop=True)
                     return
 
     messenger = threading.Thread(target=tell_the_workers, daemon=True)

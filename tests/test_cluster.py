@@ -96,6 +96,16 @@ def test_predict_as_a_job_writes_parquet_to_s3(cluster, shapes, trained):
     assert sum(map(len, tables)) == 5
 
 
+def test_a_write_to_s3_that_is_broken_off_leaves_the_earlier_file(services):
+    file = Location.of("s3://bucket/results")
+    with file.writing() as stream:
+        stream.write(b"earlier")
+    with pytest.raises(KeyboardInterrupt), file.writing() as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    assert file.read_bytes() == b"earlier"
+
+
 def test_the_servers_listen_on_loopback_and_ask_for_credentials(services, cluster):
     processes = [*cluster.script.children(recursive=True), *services["mlflow"].children(recursive=True)]
     servers = [process for process in processes if process.is_running() and "IDLE" not in process.name()]

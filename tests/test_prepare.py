@@ -276,6 +276,8 @@ def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path, prepared
     page = (tmp_path / "report/index.html").read_text()
     assert "&lt;b&gt;=1+1" in page and "&lt;img src=x&gt;.jpg" in page and "<b>=" not in page
     assert page.count("<img ") == page.count(' src="data:') == 7
+    another_page = ("eval", dataset.location, "--detections", "any", "--out", tmp_path / "report")
+    assert cli(*another_page).refused("is not from `yoloformer eval`")
     summary = cli("inspect", dataset.location, "--json").json
     assert summary["classes"] == [name] and summary["splits"]["train"].items() >= {"images": 1, "boxes": 1}.items()
 

@@ -41,7 +41,7 @@ def run_trials(
     os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new one prints its banner at any verbosity
     os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    with cluster.connected(least_cpus=placement.workers[1] * (placement.threads or 1)):
+    with cluster.connected(least_cpus=placement.least_cpus):
         request = capacity.worker_request(placement)
         capacity.require_room(request)
         Run(out).write(sweep)

@@ -3,6 +3,8 @@
 import os
 import posixpath
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -96,15 +98,18 @@ class Location:
             raise UserError(f"{self} is not UTF-8 text. Save it again as UTF-8.") from None
 
     def write_bytes(self, data: bytes | pa.Buffer) -> None:
-        with self.writing() as stream:
+        with self.writing() if self.is_local else self._upload() as stream:
             stream.write(data)
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
         """A stream whose content appears at this path whole or not at all."""
-        if not self.is_local:  # an object store publishes an upload only once it is closed
-            with self.filesystem.open_output_stream(self.path, compression=None) as upload:
-                yield upload
+        if not self.is_local:  # an upload cannot be called off: closing it publishes whatever it holds
+            with tempfile.TemporaryFile() as whole:
+                yield whole
+                whole.seek(0)
+                with self._upload() as upload:
+                    shutil.copyfileobj(whole, upload)
             return
         target = Path(self.path)
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -117,6 +122,9 @@ class Location:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def _upload(self) -> pa.NativeFile:
+        return self.filesystem.open_output_stream(self.path, compression=None)
 
     def move_to(self, target: "Location") -> None:
         if self.is_local:

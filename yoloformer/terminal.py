@@ -15,6 +15,8 @@ from yoloformer.storage import Location
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 console = Console(markup=False, highlight=False, emoji=False)
+if not console.is_terminal:  # wrapped cells would make a log or a pipe hard to read
+    console.width = 500
 
 
 class Table(NamedTuple):
@@ -32,8 +34,7 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_column(_printable(heading), justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(f"{cell:,}" if isinstance(cell, int) else _printable(str(cell)) for cell in row))
-    # Wrapped cells would make a log or a pipe hard to read.
-    console.print(table) if console.is_terminal else Console(markup=False, emoji=False, width=500).print(table)
+    console.print(table)
     console.print()
 
 

@@ -8,7 +8,7 @@ from pipelines.placement import on_a_cluster
 from yoloformer.commands.flags import add_device, count, fraction
 from yoloformer.errors import UserError
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE
-from yoloformer.inference.inputs import Input, detect_inputs, find_inputs
+from yoloformer.inference.inputs import Input, detect_inputs, find_inputs, require_a_frame
 from yoloformer.inference.pictures import PictureWriter, picture_files
 from yoloformer.model.files import export_format, model_file
 from yoloformer.sources.record import SPLITS
@@ -61,8 +61,6 @@ def run(arguments: argparse.Namespace) -> None:
         results, frames, counts, skipped = predict_on_ray(scorer, inputs, out, arguments.workers)
     else:
         results, frames, counts, skipped = _predict_here(model, inputs, out, arguments)
-    if not frames:
-        raise UserError("No input could be read. {}: {}".format(*next(iter(skipped.items()))))
     for name, why in list(skipped.items())[:MOST_SKIPS_SHOWN]:
         say(f"Skipped {name}: {why}")
     found = ", ".join(f"{number:,} {name}" for name, number in counts.most_common()) or "nothing"
@@ -105,4 +103,5 @@ def _predict_here(model: Location, inputs: list[Input], out: Location, arguments
                     background = attention_maps.overlay(background, attention)
                 writer.write(frame, found, background)
             bar.advance(task, frame.share)
+        require_a_frame(frames, skipped)
     return out / RESULTS, frames, counts, skipped

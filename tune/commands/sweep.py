@@ -70,6 +70,7 @@ def _check(
         requirements.check_settings(config, placement)
         requirements.check_starting_weights(config)
         requirements.check_dataset(config, dataset)
+    dataset.check_shards()
     if placement.mlflow:
         tracking_uri(out)
 
@@ -131,7 +132,7 @@ def _show_plan(design: Design, sweep: Sweep, left: int, dataset: Dataset, out: L
         with cluster.connected():
             nodes = capacity.possible_nodes()
     else:
-        nodes = [{"CPU": max(available_cores(), most * (placement.threads or 1)), "GPU": torch.cuda.device_count()}]
+        nodes = [{"CPU": max(available_cores(), placement.least_cpus), "GPU": torch.cuda.device_count()}]
     request = capacity.worker_request(placement, nodes)
     workers = f"{fewest} to {most} workers" if fewest < most else f"{most} worker{'s' * (most > 1)}"
     gigabytes = sum(shard.bytes for part in dataset.manifest.splits.values() for shard in part.shards) / 1e9

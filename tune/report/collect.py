@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tune.record import Arm, Sweep, Trial, read_sweep
@@ -34,7 +35,7 @@ class ReportArm:
     same_as: str | None = None
     """An earlier arm with the same config, whose runs it shares."""
 
-    @property
+    @cached_property
     def settings(self) -> dict[str, Any]:
         return self.config.flattened() | {TRAINING_DATA: self.fingerprint[:8]}
 

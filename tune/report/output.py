@@ -21,7 +21,7 @@ LEGEND = (
 
 
 def write_report(found: Collection, name: str, out: Location, baseline: str | None, device: str) -> Analysis:
-    pages.require_replaceable(out / "index.html")
+    pages.require_replaceable(out / "index.html", "report")
     analysis = Analysis(found, baseline)
     arms, effects, notes = tables.arm_table(analysis), tables.effect_table(analysis), analysis.notes()
     latency = milliseconds_per_image(list(analysis.scored.values()), device)
@@ -33,6 +33,7 @@ def write_report(found: Collection, name: str, out: Location, baseline: str | No
     pages.write_page(
         Path(__file__).with_name("page.html"),
         out / "index.html",
+        "report",
         name=name,
         summary=summary,
         legend=LEGEND,

@@ -4,13 +4,17 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from functools import partial
 
 from tune.report.analysis import Analysis
 from tune.report.collect import ReportArm, varied_settings
 from tune.statistics import Comparison
+from yoloformer.evaluation.summary import figure
 from yoloformer.terminal import Table
 
 FORMULA_START = re.compile(r"\s*[=+\-@]")
+
+_figure = partial(figure, places=3)
 
 
 def arm_table(analysis: Analysis) -> Table:
@@ -37,7 +41,7 @@ def arm_table(analysis: Analysis) -> Table:
                 _verdict(analysis, arm),
                 _figure(comparison.detectable if comparison else None),
                 _figure(None if analysis.split == "val" else val),
-                _figure(arm.published, 4),
+                figure(arm.published),
             ]
         )
     return _without_empty_columns(Table(headings, rows))
@@ -125,10 +129,6 @@ def _verdict(analysis: Analysis, arm: ReportArm) -> str:
 
 def _difference(comparison: Comparison) -> str:
     return f"{comparison.difference:+.3f} ± {comparison.margin:.3f}"
-
-
-def _figure(value: float | None, places: int = 3) -> str:
-    return "" if value is None else f"{value:.{places}f}"
 
 
 def _setting(value: object) -> str:

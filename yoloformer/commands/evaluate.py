@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         from yoloformer.pages import require_replaceable
 
         require_lasting(out, "--out")
-        require_replaceable(out / "index.html")
+        require_replaceable(out / "index.html", "eval")
     if arguments.model:
         truths, found, notes = _detect(dataset, split, arguments)
     else:

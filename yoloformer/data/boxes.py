@@ -17,6 +17,11 @@ def intersections(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.maximum(width, 0) * np.maximum(height, 0)
 
 
+def over_union(shared: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The IoU of each pair, from its intersection."""
+    return shared / np.maximum(area(a)[:, None] + area(b) - shared, np.finfo(float).tiny)
+
+
 def transform(boxes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """The smallest upright boxes around `boxes` under an affine matrix."""
     corners = boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]] @ matrix[:2, :2].T + matrix[:2, 2]

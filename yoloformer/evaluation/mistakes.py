@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yoloformer.data.boxes import area, intersections
+from yoloformer.data.boxes import intersections, over_union
 from yoloformer.evaluation.truth import Truth
 from yoloformer.evaluation.voc import Matches, claim, score_matches
 from yoloformer.inference.detections import Detections
@@ -73,8 +73,7 @@ def judge(truth: Truth, found: Detections, threshold: float) -> Judged:
     found, hits, kept, claimed = claim(truth, found, threshold)
     kinds, targets = np.full(len(found), Kind.BACKGROUND), np.full(len(found), -1)
     if truth.counted.any():
-        shared = intersections(found.boxes, truth.boxes) * truth.counted
-        overlap = shared / np.maximum(area(found.boxes)[:, None] + area(truth.boxes) - shared, np.finfo(float).tiny)
+        overlap = over_union(intersections(found.boxes, truth.boxes), found.boxes, truth.boxes) * truth.counted
         same = found.labels[:, None] == truth.labels
         # Later rules win.
         for kind, among, least in (

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from yoloformer import images, pages
+from yoloformer import pages
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.schema import Row
 from yoloformer.drawing import GREEN, RED, WHITE, draw_boxes
@@ -20,7 +20,7 @@ from yoloformer.inference.detections import DISPLAY_CONFIDENCE, Detections
 from yoloformer.storage import Location
 from yoloformer.terminal import Table
 
-WORST_IMAGES, SIDE, MOST_CAPTIONS = 12, 416, 10
+WORST_IMAGES, MOST_CAPTIONS = 12, 10
 
 
 def write_page(
@@ -41,6 +41,7 @@ def write_page(
     pages.write_page(
         Path(__file__).with_suffix(".html"),
         file,
+        "eval",
         name=name,
         dataset=dataset.location.name,
         report=report,
@@ -75,13 +76,12 @@ def _worst_images(dataset: Dataset, split: str, judged: list[Judged]) -> list[pa
 
 
 def _photo(row: Row, image: Judged) -> pages.Photo:
-    width, height = images.fitted_size(row.width, row.height, SIDE)
-    pixels = images.resize(images.decode_stored(row.image, row.width / width), width, height)
+    pixels = pages.thumbnail(row)
     wrong, unfound, classes = image.kinds != Kind.HIT, image.not_reached_by(Kind.HIT), image.found.classes
     boxes = np.concatenate([image.found.boxes[wrong], image.truth.boxes[unfound], image.found.boxes[~wrong]])
     colors = [RED] * wrong.sum() + [WHITE] * unfound.sum() + [GREEN] * (~wrong).sum()
     captions = [f"{found.label} {found.score:.2f}" for found in image.found.where(wrong)]
     captions = (captions + [classes[label] for label in image.truth.labels[unfound]])[:MOST_CAPTIONS]
-    scale = [width / row.original_width, height / row.original_height] * 2
+    scale = [pixels.shape[1] / row.original_width, pixels.shape[0] / row.original_height] * 2
     picture = draw_boxes(pixels, boxes * scale, colors, captions + [""] * (len(boxes) - len(captions)))
     return pages.Photo.of(picture, f"{row.key}: {wrong.sum()} wrong, {unfound.sum()} not found")

@@ -6,8 +6,8 @@ from yoloformer.evaluation.coco import FIGURES
 from yoloformer.terminal import Table, say, show_table
 
 
-def figure(value: float | None, absent: str = "") -> str:
-    return absent if value is None else f"{value:.4f}"
+def figure(value: float | None, absent: str = "", places: int = 4) -> str:
+    return absent if value is None else f"{value:.{places}f}"
 
 
 def class_table(report: dict[str, Any]) -> Table:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from yoloformer.data.boxes import area, intersections
+from yoloformer.data.boxes import area, intersections, over_union
 from yoloformer.evaluation.truth import Truth
 from yoloformer.inference.detections import Detections
 
@@ -70,12 +70,12 @@ def claim(truth: Truth, found: Detections, threshold: float = 0.5) -> Claims:
     hits, kept, claimed = np.zeros(len(found), bool), np.ones(len(found), bool), np.zeros(len(found), np.int64)
     if len(truth.labels):
         shared = intersections(found.boxes, truth.boxes) * (found.labels[:, None] == truth.labels)
-        own = area(found.boxes)[:, None]
-        overlap = shared * ~truth.crowd / np.maximum(own + area(truth.boxes) - shared, np.finfo(float).tiny)
+        overlap = over_union(shared, found.boxes, truth.boxes) * ~truth.crowd
         claimed = overlap.argmax(1)
         claims = np.flatnonzero(overlap.max(1) >= threshold)
         hits[claims[np.unique(claimed[claims], return_index=True)[1]]] = True
         if truth.crowd.any():
+            own = area(found.boxes)[:, None]
             kept = hits | ~(truth.crowd & (shared > 0) & (shared >= threshold * own)).any(1)
         kept[claims[truth.difficult[claimed[claims]]]] = False
     return Claims(found, hits, kept, claimed)

@@ -82,12 +82,8 @@ def to_onnx(network: YoloFormer, half: bool = False, nms: bool = False) -> onnx.
         del part.metadata_props[:]
     if nms:
         _append_nms(model.graph, network.blueprint)
-    onnx.helper.set_model_props(model, {METADATA_KEY: description(network.blueprint)})
+    onnx.helper.set_model_props(model, {METADATA_KEY: describe(network.blueprint, preprocessing=PREPROCESSING)})
     return model
-
-
-def description(blueprint: Blueprint) -> str:
-    return describe(blueprint, preprocessing=PREPROCESSING)
 
 
 def _append_nms(graph: onnx.GraphProto, blueprint: Blueprint) -> None:

@@ -99,6 +99,12 @@ def _media_at(place: Location) -> list[Location]:
     return [place / path for path in Listing(place, suffixes).images]
 
 
+def require_a_frame(frames: int, skipped: dict[str, str]) -> None:
+    """Call before earlier results are replaced."""
+    if not frames:
+        raise UserError("No input could be read. {}: {}".format(*next(iter(skipped.items()))))
+
+
 def detect_inputs(
     detector: "Detector", inputs: Iterable[Input], confidence: float, skip: Callable[[Input, str], object]
 ) -> Iterator[tuple[Frame, Detections]]:

@@ -21,13 +21,16 @@ def pixels_of(image: AnyImage) -> np.ndarray:
         return images.to_rgb(ImageOps.exif_transpose(image))
     if not isinstance(image, AnyImage):
         raise UserError(f"A {type(image).__name__} is not an image. Give a path, an RGB array or a PIL image.")
-    name = "An image" if isinstance(image, bytes) else str(Location.of(image))
-    if not isinstance(image, bytes) and not Location.of(image).is_file():
-        raise UserError(f"{name} is not a file.")
+    if isinstance(image, bytes):
+        return _decoded(image, "An image")
+    if not (file := Location.of(image)).is_file():
+        raise UserError(f"{file} is not a file.")
+    return _decoded(file.read_bytes(), str(file))
+
+
+def _decoded(data: bytes, name: str) -> np.ndarray:
     try:
-        return images.Picture.open(
-            image if isinstance(image, bytes) else Location.of(image).read_bytes(), name
-        ).pixels()
+        return images.Picture.open(data, name).pixels()
     except images.UnreadableImage:
         raise UserError(f"{name} is truncated, or is not one of {', '.join(images.FORMATS)}.") from None
 

@@ -5,15 +5,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from PIL import Image
 
-from yoloformer import images
 from yoloformer.config import AugmentConfig
 from yoloformer.data.augment import augment
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.schema import Row
 from yoloformer.drawing import IGNORED_LABEL, class_color, draw_boxes
-from yoloformer.pages import Photo
+from yoloformer.pages import PHOTO_SIDE, Photo, thumbnail
 
-SIDE = 416
 PER_GALLERY = 12
 MOST_CAPTIONS = 12  # in a fuller picture they would hide the objects, so each class is named once
 
@@ -40,15 +38,14 @@ def rows_by_key(dataset: Dataset, keys: Iterable[str]) -> dict[str, Row]:
 
 
 def as_stored(row: Row, classes: Sequence[str]) -> Photo:
-    width, height = images.fitted_size(row.width, row.height, SIDE)
-    pixels = images.resize(images.decode_stored(row.image, row.width / width), width, height)
-    boxes = row.box_array * ([width / row.width, height / row.height] * 2)
+    pixels = thumbnail(row)
+    boxes = row.box_array * ([pixels.shape[1] / row.width, pixels.shape[0] / row.height] * 2)
     labels = np.where(row.crowd, IGNORED_LABEL, row.labels).astype(int).tolist()
     return Photo.of(_drawn(pixels, boxes, labels, classes), row.key)
 
 
 def as_augmented(row: Row, classes: Sequence[str], policy: AugmentConfig, place: int) -> Photo:
-    sample = augment(row, policy, SIDE, seed=0, step=0, place=place)
+    sample = augment(row, policy, PHOTO_SIDE, seed=0, step=0, place=place)
     labels = sample.labels.tolist() + [IGNORED_LABEL] * len(sample.ignored_regions)
     boxes = np.concatenate([sample.boxes, sample.ignored_regions])
     return Photo.of(_drawn(sample.image, boxes, labels, classes), f"{policy.policy}: {row.key}")

@@ -17,7 +17,7 @@ POLICIES = (AugmentConfig(policy="basic"), AugmentConfig(policy="randaugment"), 
 
 
 def write_page(dataset: Dataset, file: Location) -> None:
-    pages.require_replaceable(file)
+    pages.require_replaceable(file, "inspect")
     manifest, classes = dataset.manifest, dataset.manifest.classes
     samples = {split: sample_rows(dataset, split) for split in manifest.splits}
     galleries = {split: [as_stored(row, classes) for row in rows] for split, rows in samples.items()}
@@ -31,6 +31,7 @@ def write_page(dataset: Dataset, file: Location) -> None:
     pages.write_page(
         Path(__file__).with_suffix(".html"),
         file,
+        "inspect",
         name=dataset.location.name,
         manifest=manifest,
         warnings=summary.warnings(manifest),

@@ -12,11 +12,12 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from yoloformer import images
+from yoloformer.data.schema import Row
 from yoloformer.errors import UserError
-from yoloformer.images import encode_jpeg
 from yoloformer.storage import Location
 
-GENERATOR = '<meta name="generator" content="yoloformer">'
+PHOTO_SIDE = 416
 MARKERS = "osD^v<>PX*"
 
 matplotlib.rcParams["text.parse_math"] = False  # a class may be named $x$
@@ -28,7 +29,12 @@ class Photo(NamedTuple):
 
     @classmethod
     def of(cls, picture: Image.Image, caption: str) -> "Photo":
-        return cls(_data_uri("image/jpeg", encode_jpeg(np.asarray(picture), 80)), caption)
+        return cls(_data_uri("image/jpeg", images.encode_jpeg(np.asarray(picture), 80)), caption)
+
+
+def thumbnail(row: Row) -> np.ndarray:
+    width, height = images.fitted_size(row.width, row.height, PHOTO_SIDE)
+    return images.resize(images.decode_stored(row.image, row.width / width), width, height)
 
 
 def new_chart(width: float, height: float) -> Figure:
@@ -53,15 +59,15 @@ def chart_uri(figure: Figure) -> str:
     return _data_uri("image/png", picture.getvalue())
 
 
-def require_replaceable(file: Location) -> None:
-    if file.exists() and GENERATOR.encode() not in file.read_bytes():
-        raise UserError(f"{file} is not a page of yoloformer's, and would be overwritten. Give another --out.")
+def require_replaceable(file: Location, command: str) -> None:
+    if file.exists() and f'<meta name="generator" content="yoloformer {command}">'.encode() not in file.read_bytes():
+        raise UserError(f"{file} is not from `yoloformer {command}`, and would be overwritten. Give another --out.")
 
 
-def write_page(template: Path, file: Location, **content: object) -> None:
+def write_page(template: Path, file: Location, command: str, **content: object) -> None:
     loader = jinja2.FileSystemLoader([template.parent, Path(__file__).parent])
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True)
-    file.write_bytes(environment.get_template(template.name).render(content).encode())
+    file.write_bytes(environment.get_template(template.name).render(content, command=command).encode())
 
 
 def _data_uri(media_type: str, data: bytes) -> str:

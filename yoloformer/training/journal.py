@@ -13,7 +13,7 @@ from yoloformer.model.loss import LOSS_NAMES
 from yoloformer.model.weights import save_weights
 from yoloformer.training.checkpoints import Checkpoint, Checkpoints
 from yoloformer.training.optimizers import rate_factor
-from yoloformer.training.run import Heartbeat, Job, Launch, Plan
+from yoloformer.training.run import Heartbeat, Job, Plan
 from yoloformer.training.team import Team
 from yoloformer.training.trainer import StepResult, Trainer
 
@@ -110,10 +110,9 @@ class Journal:
         """False on all but the leader, and on the leader too once a newer launch has claimed the run."""
         if not self.team.leads:
             return False
-        launch = self.job.run.read(Launch)
-        owned = launch is not None and launch.id == self.job.launch
-        self.stop_requested |= launch is None or launch.stop or not owned
-        return owned
+        launch = self.job.run.owned_by(self.job.launch)
+        self.stop_requested |= launch is None or launch.stop
+        return launch is not None
 
     def _tick(self) -> float:
         seconds = time.monotonic() - self._ticked_at

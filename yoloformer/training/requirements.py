@@ -31,4 +31,3 @@ def check_dataset(config: Config, dataset: Dataset) -> None:
         )
     if config.validation.split == "test" and not dataset.size("test"):
         raise UserError(f"--validation.split test: {dataset.location} has no test split.")
-    dataset.check_shards()

@@ -158,6 +158,15 @@ class Run:
         self.config_file.write_bytes(yaml.safe_dump(shareable(config).model_dump(), sort_keys=False).encode())
         return launch
 
+    def owned_by(self, launch_id: str) -> Launch | None:
+        """None once a newer launch has claimed the run."""
+        launch = self.read(Launch)
+        return launch if launch and launch.id == launch_id else None
+
+    def tell_workers(self, launch_id: str, stop: bool) -> None:
+        if launch := self.owned_by(launch_id):
+            self.write(launch.model_copy(update={"stop": stop}))
+
     def _file_of(self, kind: type[BaseModel]) -> Location:
         return self.location / f"{kind.__name__.lower()}.json"
 
