@@ -52,6 +52,15 @@ def test_the_api_imports_neither_ray_nor_mlflow(trained, photos):
     assert int(count) > 0 and not {"ray", "mlflow"} & set(modules)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_finds_what_the_cpu_finds_alone_and_in_a_batch(trained, photos):
+    gpu, cpu = (Detector.load(trained, device) for device in ("cuda", "cpu"))
+    for found, expected in zip([*map(gpu, photos), *gpu(photos)], cpu(photos, 0.01) * 2, strict=True):
+        assert all(np.abs(expected.boxes - box).max(1).min() < 1 for box in found.boxes)
+        assert len(found) >= (expected.scores > 0.27).sum()
+    assert len(gpu.attention_maps(photos[0])) == len(cpu.attention_maps(photos[0]))
+
+
 def test_every_form_of_an_image_gives_the_same_detections(detector, photos):
     image = Image.open(photos[0])
     pixels, turned, exif = np.asarray(image), image.transpose(Image.Transpose.ROTATE_90), Image.Exif()
@@ -130,6 +139,8 @@ def test_ray_data_writes_what_one_process_finds(trained, shapes, photos, tmp_pat
     command = ("predict", trained, tmp_path / "in", shapes.location, "--out", tmp_path / "out", "--confidence", 0.1)
     for engine in ("local", "ray"):
         assert "in 10 images, and skipped 1" in cli(*command, "--engine", engine).out
+        nothing = ("predict", trained, tmp_path / "in/broken.jpg", "--out", tmp_path / "out", "--engine", engine)
+        assert cli(*nothing).refused("No input could be read")  # and the results stay
     rows = {row["image"]: row for row in parquet.read_table(tmp_path / "out/detections").to_pylist()}
     assert len(rows) == 11 and rows[str(tmp_path / "in/broken.jpg")]["error"]
     for line in lines(tmp_path / "out"):

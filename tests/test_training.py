@@ -72,7 +72,7 @@ def trainer_and_chunks(dataset, device="cpu", precision="float32", **overrides):
         ("--model.attention", "mh", "--augment.policy", "augmix"),
         ("--model.attention", "mb", "--regularizer.shake-shake", "--augment.policy", "none"),
         ("--model.attention", "mhmb", "--regularizer.shake-shake", "--loaders", 1),
-        ("--recipe", "paper", "--model.size", "nano", "--validation.every", 8),
+        ("--recipe", "paper", "--model.size", "nano", "--epochs", 16, "--validation.every", 16),
     ],
     ids=lambda flags: flags[1],
 )
@@ -85,11 +85,14 @@ def test_every_variant_learns(shapes, tmp_path, cli, flags):
 def test_finetune_starts_from_the_backbones_file_and_predicts_without_it(shapes, tmp_path, cli):
     backbone, file = timm.create_model("mobilenetv3_large_100").state_dict(), tmp_path / "imagenet.safetensors"
     safetensors.torch.save_file(backbone, file)
-    flags = ("--recipe", "finetune", "--model.backbone-weights", file, "--optimizer.backbone-lr-scale", 0)
+    flags = ("--recipe", "finetune", "--model.backbone-weights", file)
     assert cli("train", shapes.location, "--out", tmp_path / "run", *TINY, *flags, "--epochs", 1).code == 0
     file.unlink()
     _, tensors = read_weights(Location.of(tmp_path / "run"))
-    assert torch.equal(tensors["backbone.body.conv_stem.weight"], backbone["conv_stem.weight"])
+    for name in backbone.keys() & {name.removeprefix("backbone.body.") for name in tensors}:
+        if name.endswith(("weight", "running_mean")) and "bn" in name:  # those up to stride 4 are frozen
+            frozen = name.startswith(("bn1", "blocks.0.", "blocks.1."))
+            assert torch.equal(tensors[f"backbone.body.{name}"], backbone[name]) == frozen, name
     assert cli("eval", shapes.location, "--model", tmp_path / "run", "--json").json["images"] == 5
 
 
@@ -156,8 +159,9 @@ def test_init_keeps_what_the_classes_share(shapes, tmp_path, cli):
     first, (note,) = first_checkpoint(config, build(tmp_path / "s", tmp_path / "d"))
     old, new = read_weights(Location.of(tmp_path / "run"))[1], first.state["network"]
     assert "1 of the 2 classes" in note and torch.equal(*(t["neck.pooling.after.0.conv.weight"] for t in (old, new)))
-    old, new = (tensors["head.output.1.weight"].unflatten(0, (3, -1)) for tensors in (old, new))
-    assert torch.equal(new[:, [0, 1, 2, 3, 4, 6]], old[:, [0, 1, 2, 3, 4, 7]])
+    assert torch.equal(old["head.output.1.weight"], new["head.output.1.weight"])
+    old, new = (tensors["head.class_output.1.weight"].unflatten(0, (3, -1)) for tensors in (old, new))
+    assert torch.equal(new[:, 1], old[:, 2])
 
 
 def test_minutes_become_a_step_count_that_is_kept(shapes, tmp_path):

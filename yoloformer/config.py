@@ -116,7 +116,7 @@ class RegularizerConfig(Settings):
 class LossConfig(Settings):
     assigner: Literal["dynamic", "best_anchor"] = "dynamic"
     """Several positives per box, chosen by the predictions, or the one anchor of highest IoU."""
-    positives: Annotated[int, Field(ge=1, le=36)] = 5
+    positives: Annotated[int, Field(ge=1, le=36)] = 10
     """Most positives per box under the dynamic assigner."""
     box: NonNegative = 2.0
     """Weight of the GIoU loss."""
@@ -142,7 +142,7 @@ class OptimizerConfig(Settings):
     muon_lr: NonNegative = 0.015
     """Peak learning rate of Muon."""
     backbone_lr_scale: NonNegative = 0.05
-    """A timm backbone learns at this share of the rate, and never under Muon."""
+    """A timm backbone learns at this share of the rate, and never under Muon. Its layers up to stride 4 are frozen."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """Momentum of SGD and Muon, and AdamW's first beta."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
@@ -234,6 +234,11 @@ class Placement(Settings):
     """Longest time between checkpoints. Every validation saves one too."""
     mlflow: bool = True
     """Mirror the run into MLflow."""
+
+    @property
+    def least_cpus(self) -> int:
+        """That hold all of the workers."""
+        return self.workers[1] * (self.threads or 1)
 
     @model_validator(mode="after")
     def _workers_agree(self) -> Self:

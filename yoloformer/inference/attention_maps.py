@@ -33,7 +33,8 @@ def attention_maps(backend: Backend, pixels: np.ndarray, size: int, only: int | 
     blocks = attention_blocks(backend)
     hooks = [block.weigh.register_forward_hook(keep) for block in ([blocks[only - 1]] if only else blocks)]
     try:
-        backend(canvas[None])
+        assert isinstance(backend, TorchBackend)
+        TorchBackend(backend.network)(canvas[None])  # a replay on CUDA would call no hook
     finally:
         for hook in hooks:
             hook.remove()

@@ -1,5 +1,6 @@
 """What runs the network: PyTorch, ONNX Runtime or OpenVINO. Each takes the same tensor, and gives the same two."""
 
+import threading
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from yoloformer.errors import UserError
 from yoloformer.extras import optional
 from yoloformer.inference.folding import fold_norms
 from yoloformer.model.files import export_format, model_file
+from yoloformer.model.head import Predictions
 from yoloformer.model.network import Blueprint, YoloFormer
 from yoloformer.model.weights import METADATA_KEY, described, load_network, not_a_model
 from yoloformer.storage import Location
@@ -39,7 +41,12 @@ def load_backend(model: Location, device: str) -> Backend:
             if not openvino_weights(file).is_file():
                 raise UserError(f"{openvino_weights(file)} is missing. Keep it beside {file.name}.")
             return OpenVinoBackend(file.read_bytes(), openvino_weights(file).read_bytes(), file)
-    return TorchBackend(fold_norms(load_network(file)).to(find_device(device)))
+    return torch_backend(load_network(file).to(find_device(device)))
+
+
+def torch_backend(network: YoloFormer) -> "TorchBackend":
+    """For a network that will only predict from now on."""
+    return (ReplayingBackend if network.head.anchors.is_cuda else TorchBackend)(fold_norms(network))
 
 
 def openvino_weights(file: Location) -> Location:
@@ -55,6 +62,30 @@ class TorchBackend:
     def __call__(self, canvases: np.ndarray) -> tuple[Tensor, Tensor]:
         predictions = self.network(torch.from_numpy(canvases).to(self.device))
         return predictions.boxes, predictions.scores()
+
+
+class ReplayingBackend(TorchBackend):
+    """One image on CUDA waits mostly for kernel launches, so they are recorded once and replayed."""
+
+    def __init__(self, network: YoloFormer) -> None:
+        super().__init__(network)
+        self.recordings: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor, Predictions]] = {}
+        self.lock = threading.Lock()  # every replay uses the same memory
+
+    @torch.no_grad()
+    def __call__(self, canvases: np.ndarray) -> tuple[Tensor, Tensor]:
+        if len(canvases) > 1:
+            return super().__call__(canvases)
+        with self.lock, torch.cuda.device(self.device):
+            if canvases.shape not in self.recordings:
+                images, graph = torch.from_numpy(canvases).to(self.device), torch.cuda.CUDAGraph()
+                self.network(images)  # cuDNN may not choose its kernels while recording
+                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                    self.recordings[canvases.shape] = graph, images, self.network(images)
+            graph, images, predictions = self.recordings[canvases.shape]
+            images.copy_(torch.from_numpy(canvases))
+            graph.replay()
+            return predictions.boxes.clone(), predictions.scores()
 
 
 class OnnxBackend:

@@ -18,24 +18,31 @@ STRIDES = (8, 16, 32)
 
 @dataclass(frozen=True)
 class Size:
-    stem: int
-    """Width of the first layer. Each stage doubles it."""
+    width: int
+    """Channels per pixel of stride: each stage doubles both."""
     blocks: tuple[int, ...]
-    plain_stages: int
+    """In each stage. With four stages the stem takes the place of the first, which is the slowest."""
+    plain_stages: int = 1
     """The first stages keep YOLOv4's blocks: attention on their large, narrow maps costs more than it earns."""
     merge_layers: int = 5
     """Convolutions after each concatenation in the neck."""
+    decoupled_head: bool = True
+    """It learns classes sooner than YOLOv4's."""
 
     @property
     def output_widths(self) -> list[int]:
-        return [self.stem * stride for stride in STRIDES]
+        return [self.width * stride for stride in STRIDES]
+
+    @property
+    def stem_stride(self) -> int:
+        return STRIDES[-1] // 2 ** len(self.blocks)
 
 
 SIZES = {
-    "nano": Size(8, (1, 1, 1, 1, 1), plain_stages=2, merge_layers=3),
-    "small": Size(16, (1, 1, 2, 2, 1), plain_stages=2),
-    "medium": Size(24, (1, 2, 4, 4, 2), plain_stages=2),
-    "paper": Size(32, (1, 2, 8, 8, 4), plain_stages=0),
+    "nano": Size(8, (1, 1, 1, 1), merge_layers=3),
+    "small": Size(16, (1, 2, 2, 1)),
+    "medium": Size(24, (2, 4, 4, 2)),
+    "paper": Size(32, (1, 2, 8, 8, 4), plain_stages=0, decoupled_head=False),
 }
 
 
@@ -82,12 +89,13 @@ class CSPDarknet(nn.Module):
     def __init__(self, size: Size, attention: AttentionMaker | None) -> None:
         super().__init__()
         self.block_count = sum(size.blocks)
-        self.stem = ConvUnit(3, size.stem, 3)
+        self.stem = ConvUnit(3, size.width * size.stem_stride, 3, size.stem_stride)
         self.stages = nn.ModuleList()
         for index, blocks in enumerate(size.blocks):
-            width = size.stem * 2 ** (index + 1)
+            stride = size.stem_stride * 2 ** (index + 1)
+            width = size.width * stride
             own = attention if index >= size.plain_stages else None
-            self.stages.append(Stage(width, width // 2 if index else width, blocks, own))
+            self.stages.append(Stage(width, width // 2 if stride > 2 else width, blocks, own))
 
     def forward(self, images: Tensor, shake: Tensor | None = None) -> list[Tensor]:
         x, shake_weights, outputs = self.stem(images), _per_block(shake), []

@@ -33,25 +33,33 @@ class Predictions(NamedTuple):
 class Head(nn.Module):
     anchors: Tensor
 
-    def __init__(self, widths: list[int], classes: int, anchors: Tensor, decoding: str) -> None:
-        """`anchors` is nine widths and heights in pixels, smallest first."""
-        super().__init__()
-        self.centre_scales = CENTRE_SCALES[decoding]
-        self.register_buffer("anchors", anchors.view(len(STRIDES), ANCHORS_PER_CELL, 2), persistent=False)
-        self.hidden = nn.ModuleList(LeakyUnit(width // 2, width, 3) for width in widths)
-        self.output = nn.ModuleList(_output_layer(width, classes) for width in widths)
+    def __init__(self, widths: list[int], classes: int, anchors: Tensor, decoding: str, decoupled: bool) -> None:
+        """`anchors` is nine widths and heights in pixels, smallest first.
 
-    def forward(self, features: list[Tensor], drop: tuple[Tensor, ...] = ()) -> Predictions:
-        boxes, scores = [], []
-        for level, x in enumerate(features):
-            x = self.hidden[level](x)
-            x = self.output[level](x * drop[level].to(x.dtype) if drop else x)
-            raw = x.permute(0, 2, 3, 1).unflatten(3, (ANCHORS_PER_CELL, -1)).to(self.anchors.dtype)
-            offsets, logits = raw.split([4, raw.shape[-1] - 4], -1)
-            boxes.append(self._decode(offsets, level).flatten(1, 3))
-            scores.append(logits.flatten(1, 3))
-        joined = torch.cat(scores, 1)
-        return Predictions(torch.cat(boxes, 1), joined[..., 0], joined[..., 1:])
+        Decoupled, classes have a branch of their own, and both branches add the backbone's map to their hidden layer.
+        """
+        super().__init__()
+        self.centre_scales, self.decoupled = CENTRE_SCALES[decoding], decoupled
+        self.register_buffer("anchors", anchors.view(len(STRIDES), ANCHORS_PER_CELL, 2), persistent=False)
+        of_box, of_classes = [0.0] * 4 + [OBJECTNESS_PRIOR], [-math.log(max(classes - 1, 1))] * classes
+        self.hidden, self.output = _branch(widths, of_box if decoupled else of_box + of_classes)
+        if decoupled:
+            self.class_hidden, self.class_output = _branch(widths, of_classes)
+
+    def forward(self, features: list[Tensor], backbone: list[Tensor], drop: tuple[Tensor, ...] = ()) -> Predictions:
+        def run(hidden: nn.ModuleList, output: nn.ModuleList, level: int) -> Tensor:
+            x = hidden[level](features[level])
+            x = x + backbone[level] if self.decoupled else x
+            x = output[level](x * drop[level].to(x.dtype) if drop else x)
+            return x.permute(0, 2, 3, 1).unflatten(3, (ANCHORS_PER_CELL, -1)).to(self.anchors.dtype)
+
+        boxes, objectness, classes = [], [], []
+        for level in range(len(STRIDES)):
+            raw = run(self.hidden, self.output, level)
+            boxes.append(self._decode(raw[..., :4], level))
+            objectness.append(raw[..., 4])
+            classes.append(run(self.class_hidden, self.class_output, level) if self.decoupled else raw[..., 5:])
+        return Predictions(*(torch.cat([x.flatten(1, 3) for x in part], 1) for part in (boxes, objectness, classes)))
 
     def _decode(self, offsets: Tensor, level: int) -> Tensor:
         rows, columns = (torch.arange(side, device=offsets.device) for side in offsets.shape[1:3])
@@ -62,9 +70,10 @@ class Head(nn.Module):
         return torch.cat([centre - half, centre + half], -1)
 
 
-def _output_layer(width: int, classes: int) -> nn.Conv2d:
-    layer = nn.Conv2d(width, ANCHORS_PER_CELL * (5 + classes), 1)
-    nn.init.normal_(layer.weight, std=0.01)
-    prior = [0.0] * 4 + [OBJECTNESS_PRIOR] + [-math.log(max(classes - 1, 1))] * classes
-    layer.bias = nn.Parameter(torch.tensor(prior * ANCHORS_PER_CELL))
-    return layer
+def _branch(widths: list[int], prior: list[float]) -> tuple[nn.ModuleList, nn.ModuleList]:
+    """Each stride's hidden and output layer. `prior` is what every anchor predicts at first."""
+    outputs = [nn.Conv2d(width, ANCHORS_PER_CELL * len(prior), 1) for width in widths]
+    for layer in outputs:
+        nn.init.normal_(layer.weight, std=0.01)
+        layer.bias = nn.Parameter(torch.tensor(prior * ANCHORS_PER_CELL))
+    return nn.ModuleList(LeakyUnit(width // 2, width, 3) for width in widths), nn.ModuleList(outputs)

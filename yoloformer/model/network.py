@@ -37,10 +37,12 @@ class YoloFormer(nn.Module):
             TimmBackbone(config.backbone, size, attention) if config.backbone else CSPDarknet(size, attention)
         )
         self.neck = Neck(size.output_widths, size.merge_layers, config.upsample)
-        self.head = Head(size.output_widths, len(blueprint.classes), torch.tensor(blueprint.anchors), config.decoding)
+        anchors = torch.tensor(blueprint.anchors)
+        self.head = Head(size.output_widths, len(blueprint.classes), anchors, config.decoding, size.decoupled_head)
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, noise: Noise = Noise()) -> Predictions:  # noqa: B008
         """`images` is (images, height, width, 3) RGB bytes, with sides that are multiples of 32."""
         pixels = images.permute(0, 3, 1, 2).to(next(self.parameters()).dtype) / 255  # channels-last without a copy
-        return self.head(self.neck(self.backbone(pixels, noise.shake)), noise.drop)
+        features = self.backbone(pixels, noise.shake)
+        return self.head(self.neck(features), features, noise.drop)

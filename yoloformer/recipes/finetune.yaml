@@ -5,11 +5,8 @@ model:
   size: nano
   attention: sh
   backbone: mobilenetv3_large_100.ra_in1k
-# A short run on good features gains from whole objects, more positives and a gentler rate.
+# A short run on good features gains from whole objects and a gentler rate.
 augment:
   mosaic: 0
-loss:
-  positives: 10
 optimizer:
   muon_lr: 0.007
-  backbone_lr_scale: 0.1

@@ -52,6 +52,9 @@ WITH_MISH = Kernels(_sums, _affine_mish, _through_mish, _input_gradient)
 
 @cache
 def _compiled_with_mish() -> Kernels:
+    from torch._inductor import config
+
+    config.cpp.vec_isa_ok = True  # trying out each instruction set would be a third of the wait
     kernels: list[Any] = list(WITH_MISH)
     return Kernels(*(torch.compile(kernel, dynamic=True) for kernel in kernels))
 
@@ -145,7 +148,7 @@ def synchronize_norms(network: nn.Module, team: Team) -> None:
         return
     for parent in list(network.modules()):
         for name, child in parent.named_children():
-            if isinstance(child, nn.BatchNorm2d):
+            if isinstance(child, nn.BatchNorm2d) and child.training:
                 parent.add_module(name, TeamNorm(child, team))
 
 

@@ -12,7 +12,7 @@ from yoloformer.model.network import YoloFormer
 from yoloformer.training.muon import Muon
 
 COUPLED_DECAY, DECOUPLED_DECAY = 0.0005, 0.05
-NOT_FOR_MUON = ("head.output.", "backbone.stem.", "backbone.body.")
+NOT_FOR_MUON = ("head.output.", "head.class_output.", "backbone.stem.", "backbone.body.")
 
 
 def rate_factor(step: int, total_steps: int, warmup: float) -> float:
@@ -28,7 +28,8 @@ class Optimizers:
         if decay is None:
             decay = COUPLED_DECAY if settings.name == "sgd" else DECOUPLED_DECAY
         for_muon, grouped = [], defaultdict(list)
-        for name, parameter in network.named_parameters():
+        self.parameters = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+        for name, parameter in self.parameters.items():
             is_kernel = parameter.ndim == 4
             if settings.name == "muon" and is_kernel and not name.startswith(NOT_FOR_MUON):
                 for_muon.append(parameter)
@@ -44,7 +45,6 @@ class Optimizers:
         if for_muon:
             self.parts.append(Muon(for_muon, settings.muon_lr, settings.momentum, decay, muon_dtype))
         self.peaks = [(group, group["lr"]) for part in self.parts for group in part.param_groups]
-        self.parameters = dict(network.named_parameters())
 
     def step(self, step: int, total_steps: int) -> None:
         factor = rate_factor(step, total_steps, self.settings.warmup)

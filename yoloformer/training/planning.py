@@ -20,9 +20,10 @@ from yoloformer.training.trainer import Trainer
 from yoloformer.training.validation import match_split
 
 VALIDATIONS, MOST_EPOCHS_UNVALIDATED = 5, 10
-# Compiling costs about 20 s on a CPU the first time and 3 s after, and minutes on a GPU.
+# Compiling costs about 7 s on a CPU the first time and 2 s after, and minutes on a GPU.
 PIXELS_WORTH_COMPILING = {"cpu": 1e8, "cuda": 2e10}
-MINUTES_WORTH_COMPILING = {"cpu": 1.5, "cuda": 20}
+MINUTES_WORTH_COMPILING = {"cpu": 0.7, "cuda": 20}
+SHARE_OF_MISH_WITH_A_BACKBONE = 0.4
 WARM_UP_STEPS, LEAST_TIMED_STEPS, TIMED_SHARE, MOST_TIMED_SECONDS = 2, 3, 0.04, 20
 TIMED_IMAGES = 16
 CLOSING_SECONDS = 2
@@ -47,7 +48,7 @@ def choose_arithmetic(job: Job, team: Team, saved: Plan | None) -> tuple[str, bo
         saved = None
     precision: str = placement.precision
     if precision == "auto":
-        precision = saved.precision if saved else quickest_precision(job.config, team.device)
+        precision = saved.precision if saved else quickest_precision(team.device)
     if precision == "float64" and device == "mps":
         raise UserError("--precision float64 does not run on MPS. Add --device cpu.")
     can_compile = precision != "float64" and device != "mps" and _has_compiler()
@@ -58,11 +59,10 @@ def choose_arithmetic(job: Job, team: Team, saved: Plan | None) -> tuple[str, bo
     return precision, can_compile and (saved.compile if saved else _worth_compiling(job, team))
 
 
-def quickest_precision(config: Config, device: torch.device) -> str:
+def quickest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    # Without the instructions bfloat16 is far slower, and depthwise backbones gain nothing from it.
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() and not config.model.backbone:
+    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():  # without the instructions it is far slower
         return "bfloat16"
     return "float32"
 
@@ -75,12 +75,11 @@ def _has_compiler() -> bool:
 
 def _worth_compiling(job: Job, team: Team) -> bool:
     config, device = job.config, team.device.type
-    if device == "cpu" and config.model.backbone:  # few of its layers are Mish
-        return False
+    share = SHARE_OF_MISH_WITH_A_BACKBONE if device == "cpu" and config.model.backbone else 1
     if config.minutes:
-        return config.minutes >= MINUTES_WORTH_COMPILING[device]
+        return config.minutes * share >= MINUTES_WORTH_COMPILING[device]
     pixels = planned_steps(config, job.dataset.size("train")) * config.batch_size * config.image_size**2
-    return pixels / team.size >= PIXELS_WORTH_COMPILING[device]
+    return pixels * share / team.size >= PIXELS_WORTH_COMPILING[device]
 
 
 def steps_in_time(job: Job, team: Team, trainer: Trainer, loaders: int, rewind: Callable[[], None]) -> int:

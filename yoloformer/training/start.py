@@ -66,9 +66,9 @@ def _load_earlier_weights(network: YoloFormer, model: Location) -> str:
     classes = network.blueprint.classes
     sources = np.array(match_classes(classes, earlier.classes))
     known = np.flatnonzero(sources >= 0)
-    shared = np.arange(BOX_AND_OBJECTNESS)
-    to_rows, from_rows = (np.concatenate([shared, BOX_AND_OBJECTNESS + rows]) for rows in (known, sources[known]))
-    for name in (name for name in own.keys() & tensors.keys() if name.startswith("head.output.")):
+    layer, first = ("head.class_output.", 0) if network.head.decoupled else ("head.output.", BOX_AND_OBJECTNESS)
+    to_rows, from_rows = (np.concatenate([np.arange(first), first + rows]) for rows in (known, sources[known]))
+    for name in (name for name in own.keys() & tensors.keys() if name.startswith(layer)):
         merged, old = (tensor.unflatten(0, (ANCHORS_PER_CELL, -1)) for tensor in (own[name].clone(), tensors[name]))
         if merged.shape[2:] == old.shape[2:]:
             merged[:, to_rows] = old[:, from_rows].to(merged.dtype)

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from yoloformer.config import Config
 from yoloformer.data.loader import Chunk
+from yoloformer.model.backbone import TimmBackbone
 from yoloformer.model.head import Predictions
 from yoloformer.model.loss import LOSS_NAMES, detection_loss
 from yoloformer.model.network import Blueprint, YoloFormer
 from yoloformer.training.norm import compile_norms_with_mish, synchronize_norms
 from yoloformer.training.optimizers import Optimizers
+from yoloformer.training.pretrained import freeze_first_layers, keep_depthwise_in_float32
 from yoloformer.training.team import Team
 
 LONGEST_AVERAGE = 10_000  # steps
@@ -38,6 +40,10 @@ class Trainer:
         weights_dtype = torch.promote_types(self.dtype, torch.float32)
         self.network = YoloFormer(blueprint).to(team.device, weights_dtype)
         self.average = copy.deepcopy(self.network).eval().requires_grad_(False)
+        if isinstance(self.network.backbone, TimmBackbone):
+            freeze_first_layers(self.network.backbone)
+            if team.device.type == "cpu" and self.is_mixed:
+                keep_depthwise_in_float32(self.network.backbone)
         synchronize_norms(self.network, team)
         self.forward: Callable[..., Predictions] = self.network
         self.optimizers = Optimizers(self.network, config, self.dtype if precision == "bfloat16" else weights_dtype)
@@ -113,7 +119,7 @@ def _floats(network: nn.Module) -> list[Tensor]:
 
 def _flat_gradients(network: nn.Module, spare: int) -> Tensor:
     """Makes each parameter's gradient a view of one buffer, with `spare` more elements at its end."""
-    parameters = list(network.parameters())
+    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     flat, offset = parameters[0].new_zeros(sum(p.numel() for p in parameters) + spare), 0
     for parameter in parameters:
         parameter.grad = flat.as_strided(parameter.shape, parameter.stride(), offset)
