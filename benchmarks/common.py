@@ -3,11 +3,12 @@
 import os
 import platform
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +64,23 @@ def python(*arguments: object) -> Measured:
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, process.args, output.read())
         return Measured(seconds, peak / 1e6, output.read())
+
+
+def medians_in_turns(contenders: dict[str, Callable[[int], object]], rounds: int, warm_up: int = 1) -> dict[str, float]:
+    """Seconds a call, in turns so that all meet the same machine. Each call gets the number of its round."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(warm_up + rounds):
+        for name, work in contenders.items():
+            start = time.perf_counter()
+            work(turn)
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values[warm_up:]) for name, values in seconds.items()}
+
+
+def show_speeds(seconds: dict[str, float]) -> None:
+    """Against the first."""
+    for name, median in seconds.items():
+        print(f"{name:40} {median * 1000:7.1f} ms  {next(iter(seconds.values())) / median:.2f}x", flush=True)
 
 
 def yoloformer(*arguments: object) -> Measured:

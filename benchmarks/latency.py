@@ -4,23 +4,20 @@ The weights are random, which does not change the time. Name attention settings 
 """
 
 import copy
-import statistics
 import sys
-import time
 
 import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.common import sample, workspace, yoloformer
+from benchmarks.common import medians_in_turns, sample, workspace, yoloformer
 from benchmarks.step import with_stock_layers
 from tests.box_by_box import box_by_box
 from yoloformer.data.classes import VOC_CLASSES
 from yoloformer.data.dataset import Dataset
 from yoloformer.export import to_onnx, to_openvino
 from yoloformer.images import decode_stored
-from yoloformer.inference.backends import OnnxBackend, OpenVinoBackend, TorchBackend
-from yoloformer.inference.folding import fold_norms
+from yoloformer.inference.backends import OnnxBackend, OpenVinoBackend, TorchBackend, torch_backend
 from yoloformer.inference.letterbox import letterbox
 from yoloformer.model.anchors import darknet_anchors
 from yoloformer.model.attention import VARIANTS
@@ -58,19 +55,15 @@ def main() -> None:
             graph = to_onnx.to_onnx(network)
             backends = {
                 "box by box": TorchBackend(with_stock_layers(box_by_box(network))),
-                "PyTorch": TorchBackend(fold_norms(copy.deepcopy(network))),
+                "PyTorch": torch_backend(copy.deepcopy(network)),
                 "ONNX Runtime": OnnxBackend(graph.SerializeToString(), name, "cpu"),
                 "OpenVINO": OpenVinoBackend(*to_openvino.to_openvino(graph, False, None, 0), name),
                 "INT8": OpenVinoBackend(*to_openvino.to_openvino(graph, False, dataset, CALIBRATION_SIZE), name),
             }
             for size in SIZES:
-                canvas, seconds = letterbox(photos[0], size)[0][None], {key: [] for key in backends}
-                for _ in range(1 + ROUNDS):  # in turns, so that all meet the same machine; the first is a warm-up
-                    for key, backend in backends.items():
-                        start = time.perf_counter()
-                        backend(canvas)
-                        seconds[key].append(time.perf_counter() - start)
-                medians = {key: 1000 * statistics.median(values[1:]) for key, values in seconds.items()}
+                canvas = letterbox(photos[0], size)[0][None]
+                calls = {key: lambda _, backend=backend, x=canvas: backend(x) for key, backend in backends.items()}
+                medians = {key: 1000 * seconds for key, seconds in medians_in_turns(calls, ROUNDS).items()}
                 cells = (f"{key} {ms:.0f} ({medians['box by box'] / ms:.1f}x)" for key, ms in medians.items())
                 print(f"{attention:4} {size}  {'  '.join(cells)}", flush=True)
 

@@ -11,11 +11,10 @@ import time
 from pathlib import Path
 
 import cv2
-import numpy as np
 import torch
 
 from benchmarks.common import sample, workspace, yoloformer
-from tests.files import write
+from benchmarks.peer import write_yolo
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.loader import TrainingChunks
 from yoloformer.devices import keep_freed_memory
@@ -33,11 +32,8 @@ POLICIES = {
 
 def write_for_the_peer(dataset: Dataset, folder: Path) -> Path:
     for row in dataset.rows("train"):
-        low, high = np.hsplit(row.box_array / ([row.width, row.height] * 2), 2)
-        lines = np.column_stack([row.labels, (low + high) / 2, high - low]).tolist()
         for copy in range(COPIES):
-            write(folder / f"images/{row.name}-{copy}.jpg", row.image)
-            write(folder / f"labels/{row.name}-{copy}.txt", "\n".join(" ".join(map(str, line)) for line in lines))
+            write_yolo(row, folder, f"{row.name}-{copy}")
     return folder / "images"
 
 

@@ -1,14 +1,12 @@
 """A training step of `nano` `sh` on the real loader, against the same network typed out box by box."""
 
-import statistics
-import time
 from unittest.mock import patch
 
 import cv2
 import torch
 from torch import nn
 
-from benchmarks.common import sample, workspace, yoloformer
+from benchmarks.common import medians_in_turns, sample, show_speeds, workspace, yoloformer
 from tests.box_by_box import box_by_box
 from yoloformer.config import Config
 from yoloformer.cores import available_cores
@@ -34,23 +32,13 @@ def with_stock_layers(network: YoloFormer) -> YoloFormer:
     return network
 
 
-def trainers(blueprint: Blueprint, config: Config) -> dict[str, Trainer]:
-    team = Team(torch.device("cpu"), available_cores())
-    precision = quickest_precision(config, team.device)
-    print(f"batch {config.batch_size} at {config.image_size} px, {precision}")
-    builders = {
-        "box by box, stock layers": lambda b: with_stock_layers(box_by_box(YoloFormer(b))),
-        "box by box, our layers, compiled": lambda b: box_by_box(YoloFormer(b)),
-        "fused, not compiled": YoloFormer,
-        "fused, compiled (the default)": YoloFormer,
-    }
-    built = {}
-    for name, builder in builders.items():
-        with patch("yoloformer.training.trainer.YoloFormer", builder):
-            built[name] = Trainer(blueprint, config, team, precision)
-        if ", compiled" in name:
-            built[name].compile()
-    return built
+def box_by_box_trainer(blueprint: Blueprint, config: Config, team: Team, precision: str, stock: bool = True) -> Trainer:
+    def build(blueprint: Blueprint) -> YoloFormer:
+        network = box_by_box(YoloFormer(blueprint))
+        return with_stock_layers(network) if stock else network
+
+    with patch("yoloformer.training.trainer.YoloFormer", build):
+        return Trainer(blueprint, config, team, precision)
 
 
 def main() -> None:
@@ -59,17 +47,22 @@ def main() -> None:
     with workspace() as folder:
         yoloformer("prepare", sample("bccd"), "--out", folder / "data")
         dataset, config = Dataset.open(folder / "data"), Config(image_size=320)
-        contenders = trainers(first_checkpoint(config, dataset)[0].blueprint, config)
+        team = Team(torch.device("cpu"), available_cores())
+        precision = quickest_precision(team.device)
+        print(f"batch {config.batch_size} at {config.image_size} px, {precision}")
+        settings = (first_checkpoint(config, dataset)[0].blueprint, config, team, precision)
+        trainers = {
+            "box by box, stock layers": box_by_box_trainer(*settings),
+            "box by box, our layers, compiled": box_by_box_trainer(*settings, stock=False),
+            "fused, not compiled": Trainer(*settings),
+            "fused, compiled (the default)": Trainer(*settings),
+        }
+        for name, trainer in trainers.items():
+            if ", compiled" in name:
+                trainer.compile()
         chunks = TrainingChunks.of(config, dataset, 1000, blocks=0)
-        seconds: dict[str, list[float]] = {name: [] for name in contenders}
-        for step in range(WARM_UP + STEPS):  # in turns, so that all meet the same machine
-            for name, trainer in contenders.items():
-                start = time.perf_counter()
-                trainer.step([chunks[step]], step, 1000)
-                seconds[name].append(time.perf_counter() - start)
-    medians = {name: statistics.median(values[WARM_UP:]) for name, values in seconds.items()}
-    for name, median in medians.items():
-        print(f"{name:34} {median * 1000:5.0f} ms  {next(iter(medians.values())) / median:.2f}x")
+        steps = {name: lambda step, t=t: t.step([chunks[step]], step, 1000) for name, t in trainers.items()}
+        show_speeds(medians_in_turns(steps, STEPS, WARM_UP))
 
 
 if __name__ == "__main__":
