@@ -56,7 +56,9 @@ def main() -> None:
             backends = {
                 "box by box": TorchBackend(with_stock_layers(box_by_box(network))),
                 "PyTorch": torch_backend(copy.deepcopy(network)),
-                "ONNX Runtime": OnnxBackend(graph.SerializeToString(), name, "cpu"),
+                "ONNX Runtime": OnnxBackend(
+                    to_onnx.to_onnx(network, sigmoid_mish=True).SerializeToString(), name, "cpu"
+                ),
                 "OpenVINO": OpenVinoBackend(*to_openvino.to_openvino(graph, False, None, 0), name),
                 "INT8": OpenVinoBackend(*to_openvino.to_openvino(graph, False, dataset, CALIBRATION_SIZE), name),
             }

@@ -110,6 +110,7 @@ def test_one_exponential_mish_is_mish():
     expected = nn.functional.mish(x)
     expected.sum().backward()
     torch.testing.assert_close(mish.value(x), expected)
+    torch.testing.assert_close(mish.SigmoidMish()(x.detach()), expected)
     torch.testing.assert_close(mish.gradient(torch.ones_like(x), x), x.grad)
 
 

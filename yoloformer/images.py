@@ -107,9 +107,10 @@ def encode_jpeg(pixels: np.ndarray, quality: int = 95) -> bytes:
 
 
 def resize(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
-    # Bilinear sampling is several times quicker, but skips pixels once it shrinks by more than half.
-    method = cv2.INTER_AREA if 2 * width < pixels.shape[1] else cv2.INTER_LINEAR
-    return cv2.resize(pixels, (width, height), interpolation=method)
+    # Bilinear sampling skips pixels once it shrinks by more than half, and area sampling is several times slower.
+    while 2 * width < pixels.shape[1]:
+        pixels = cv2.resize(pixels, ((pixels.shape[1] + 1) // 2, (pixels.shape[0] + 1) // 2))
+    return cv2.resize(pixels, (width, height))
 
 
 def fitted_size(width: int, height: int, longest_side: int) -> tuple[int, int]:

@@ -41,12 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"{backends.openvino_weights(file)} would be overwritten. Give another --out.")
     reference = backends.TorchBackend(load_network(model))
     say(f"Converting {short(model)}")
-    graph = to_onnx.to_onnx(reference.network, arguments.half and kind == "onnx", arguments.nms)
     exported: backends.Backend
     if kind == "onnx":
+        graph = to_onnx.to_onnx(reference.network, arguments.half, arguments.nms, sigmoid_mish=not arguments.half)
         files = {file: graph.SerializeToString()}
         exported = backends.OnnxBackend(files[file], file, "cpu")
     else:
+        graph = to_onnx.to_onnx(reference.network)  # OpenVINO fuses Mish into its convolutions
         xml, weights = to_openvino.to_openvino(graph, arguments.half, calibration, reference.blueprint.image_size)
         files, exported = (
             {backends.openvino_weights(file): weights, file: xml},

@@ -46,7 +46,8 @@ def load_backend(model: Location, device: str) -> Backend:
 
 def torch_backend(network: YoloFormer) -> "TorchBackend":
     """For a network that will only predict from now on."""
-    return (ReplayingBackend if network.head.anchors.is_cuda else TorchBackend)(fold_norms(network))
+    anchors = network.head.anchors
+    return (ReplayingBackend if anchors.is_cuda else TorchBackend)(fold_norms(network, sigmoid_mish=anchors.is_cpu))
 
 
 def openvino_weights(file: Location) -> Location:

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from yoloformer.model.attention import SelfAttention, TransformerBlock
 from yoloformer.model.layers import ConvUnit
+from yoloformer.model.mish import Mish, SigmoidMish
 from yoloformer.model.network import YoloFormer
 
 
@@ -26,9 +27,11 @@ class Affine(nn.Module):
 
 
 @torch.no_grad()
-def fold_norms(network: YoloFormer) -> YoloFormer:
+def fold_norms(network: YoloFormer, sigmoid_mish: bool = False) -> YoloFormer:
     """In place. The result computes the same, and can no longer be trained or saved."""
     for module in list(network.modules()):
+        if sigmoid_mish and isinstance(getattr(module, "activation", None), Mish):
+            module.activation = SigmoidMish()
         if isinstance(module, ConvUnit):
             norm = Affine(module.norm)
             module.conv.weight *= norm.scale.view(-1, 1, 1, 1)

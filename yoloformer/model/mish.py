@@ -21,6 +21,15 @@ def gradient(outer: Tensor, x: Tensor) -> Tensor:
     return outer * (n * inverse + 4 * x * (e * inverse) * ((e + 1) * inverse))
 
 
+class SigmoidMish(nn.Module):
+    """For float32 inference on a CPU, where PyTorch's and ONNX Runtime's own Mish are several times slower."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        negated = -x
+        s = negated.sigmoid()
+        return negated.addcdiv_(x, s.mul_(s).add_(1), value=2)  # tanh(softplus(x)) is 2 / (1 + s²) - 1
+
+
 class Mish(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = functional.mish(x)

@@ -1,12 +1,13 @@
 """Scoring a network during training, with each image on exactly one worker."""
 
+import copy
 from itertools import chain
 
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.loader import share_of
 from yoloformer.evaluation.scoring import detect_rows
 from yoloformer.evaluation.voc import Matches, match
-from yoloformer.inference.backends import TorchBackend
+from yoloformer.inference.backends import torch_backend
 from yoloformer.inference.detector import Detector
 from yoloformer.model.network import YoloFormer
 from yoloformer.training.team import Team
@@ -19,5 +20,5 @@ def match_split(
     (rows,) = dataset.cached(split)
     everyone = range(len(rows))[:images]
     mine = (rows[index] for index in everyone[share_of(len(everyone), team.rank, team.size)])
-    found = detect_rows(Detector(TorchBackend(network)), mine, dataset.manifest)
+    found = detect_rows(Detector(torch_backend(copy.deepcopy(network))), mine, dataset.manifest)
     return list(chain.from_iterable(team.gather([match(*pair) for pair in found])))
