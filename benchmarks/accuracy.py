@@ -6,7 +6,6 @@ import sys
 from benchmarks.common import sample, workspace, yoloformer
 
 CASES = {
-    "bccd": ("bccd", 320, ("--recipe", "scratch", "--epochs", 10)),
     "minutes": ("bccd", 320, ("--recipe", "scratch", "--minutes", 2.5)),
     "voc": ("voc2007-256", 256, ("--recipe", "finetune", "--epochs", 15)),
     "demo": None,

@@ -37,7 +37,7 @@ def attention_against_none(source: str, size: int, minutes: float, folder: Path)
 CASES = {
     "finetune-bccd": partial(finetune_against_scratch, "bccd"),
     "finetune-cones": partial(finetune_against_scratch, "cones-yolo"),
-    "attention": partial(attention_against_none, "voc2007-256", 128, 2.5),
+    "attention": partial(attention_against_none, "voc2007-256", 128, 1.5),
 }
 
 

@@ -25,7 +25,7 @@ class Schedule(NamedTuple):
     finetune_epochs: int
 
 
-SCHEDULES = {"bccd": Schedule(320, (20, 60), (5, 10, 20, 40), 10), "voc2007-256": Schedule(256, (15,), (2, 4, 8), 1)}
+SCHEDULES = {"bccd": Schedule(320, (20, 60), (5, 10, 14, 20, 40), 5), "voc2007-256": Schedule(256, (15,), (2, 4), 1)}
 
 
 def verdict(target: Result, ours: list[Result]) -> str:
@@ -72,7 +72,7 @@ def plot(axes: Axes, title: str, results: list[Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="of an environment that has Ultralytics")
-    parser.add_argument("--all", action="store_true", help="or else the worse half of the peers leaves after each case")
+    parser.add_argument("--all", action="store_true", help="or else only the best peer of the first case goes on")
     arguments, peers = parser.parse_args(), list(product(peer.MODELS, peer.SETTINGS))
     interpreter, chart = str(Path(arguments.python).absolute()), new_chart(10, 3.8)
     with workspace() as folder:
@@ -82,7 +82,7 @@ def main() -> None:
             for epochs in schedule.peer_epochs:
                 runs = {pair: contest.peer(interpreter, *pair, epochs) for pair in peers}
                 ranked = sorted(runs, key=lambda pair: -runs[pair].voc)
-                peers = peers if arguments.all else ranked[: max(1, len(ranked) // 2)]
+                peers = peers if arguments.all else ranked[:1]
                 theirs += runs.values()
                 print(f"{source}, {epochs} epochs: {verdict(runs[ranked[0]], ours)}", flush=True)
             contest.ours("finetune", schedule.finetune_epochs)

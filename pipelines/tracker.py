@@ -60,7 +60,9 @@ class Tracker:
     def start(self) -> None:
         """Call once the run is claimed. The process has been importing MLflow meanwhile."""
         assert self.process.stdin
-        print(self.run.location.uri, file=self.process.stdin, flush=True)  # not an argument: it may hold credentials
+        with suppress(BrokenPipeError):  # it has already ended, and `close` will say why
+            # Not an argument, since it may hold credentials; and not buffered, or it would fail again on closing.
+            os.write(self.process.stdin.fileno(), os.fsencode(self.run.location.uri) + b"\n")
 
     def wait_until_quiet(self) -> None:
         """Until its start-up no longer takes a core from a timing."""

@@ -127,6 +127,9 @@ def test_a_weights_file_rebuilds_the_network_without_a_download(tmp_path, backbo
     save_weights(file, model.blueprint, model.state_dict())
     images = torch.randint(0, 256, (2, 64, 96, 3), dtype=torch.uint8)
     torch.testing.assert_close(load_network(file)(images), model(images), rtol=0, atol=0)
+    save_weights(file, model.blueprint, network(attention="none").state_dict())
+    with pytest.raises(UserError, match="is damaged"):
+        load_network(file)
 
 
 def test_backbone_weights_come_from_a_file(tmp_path):

@@ -15,7 +15,7 @@ import safetensors.torch
 import timm
 import torch
 from conftest import build
-from files import CAT, TINY, write_voc
+from files import CAT, TINY, write, write_voc
 from servers import wait_for
 
 from yoloformer.data.loader import TrainingChunks
@@ -150,6 +150,13 @@ def test_one_image_of_one_class_trains_straight_from_its_folder(tmp_path, cli):
     write_voc(tmp_path / "s", "a", [CAT])
     outcome = cli("train", tmp_path / "s", "--out", tmp_path / "run", *TINY, "--epochs", 2)
     assert outcome.code == 0 and "from the last step" in outcome.out
+
+
+def test_a_broken_mlflow_does_not_stop_training(shapes, tmp_path):
+    write(tmp_path / "broken/mlflow.py", "raise ImportError('a damaged install')")
+    flags, env = (*TINY, "--epochs", 1, "--mlflow", "true"), os.environ | {"PYTHONPATH": str(tmp_path / "broken")}
+    output, _ = launch("train", shapes.location, "--out", tmp_path / "run", *flags, env=env).communicate()
+    assert "a damaged install" in output and run_at(tmp_path / "run").read(Result).status == "finished"
 
 
 def test_init_keeps_what_the_classes_share(shapes, tmp_path, cli):

@@ -65,5 +65,8 @@ def read_weights(model: Location) -> tuple[Blueprint, dict[str, Tensor]]:
 def load_network(model: Location) -> YoloFormer:
     blueprint, tensors = read_weights(model)
     network = YoloFormer(blueprint)
-    network.load_state_dict(tensors)
+    try:
+        network.load_state_dict(tensors)
+    except RuntimeError:  # its tensors do not fit its description
+        raise not_a_model(weights_file(model)) from None
     return network.eval()

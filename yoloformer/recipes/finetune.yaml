@@ -1,6 +1,6 @@
 # An ImageNet backbone, convolutional transformer blocks on its outputs, and the YOLOv4 neck and head.
 min_epochs: 15
-min_steps: 300
+min_steps: 400
 model:
   size: nano
   attention: sh
