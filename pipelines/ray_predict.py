@@ -95,14 +95,13 @@ def predict_on_ray(
             num_gpus=int(gpu),
         )
         scored.write_parquet(staging.path, filesystem=staging.filesystem, ray_remote_args={"num_cpus": 0})
-    try:
-        frames, counts, skipped = _tally(staging)
-        require_a_frame(frames, skipped)
+    frames, counts, skipped = _tally(staging)
+    if frames:
         results.remove()
         for number, entry in enumerate(staging.entries()):
             (staging / entry.base_name).move_to(results / f"part-{number:05d}.parquet")
-    finally:
-        staging.remove()
+    staging.remove()  # not after a failed move, when it holds the only results left
+    require_a_frame(frames, skipped)
     return results, frames, counts, skipped
 
 
