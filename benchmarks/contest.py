@@ -3,9 +3,7 @@
 import json
 import os
 import shutil
-import statistics
 import sys
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,7 +14,7 @@ from unittest.mock import patch
 from PIL import Image
 
 from benchmarks import peer
-from benchmarks.common import python, sample, yoloformer
+from benchmarks.common import medians_in_turns, python, sample, yoloformer
 from yoloformer.data.dataset import Dataset
 
 
@@ -108,13 +106,10 @@ def size_and_latency(model: str, photo: str) -> dict[str, float]:
 
     from yoloformer import Detector
 
-    detector, pixels, seconds = Detector.load(model, "cpu"), np.array(Image.open(photo)), []
-    for _ in range(60):
-        start = time.perf_counter()
-        detector(pixels)
-        seconds.append(time.perf_counter() - start)
+    detector, pixels = Detector.load(model, "cpu"), np.array(Image.open(photo))
+    seconds = medians_in_turns({"latency": lambda _: detector(pixels)}, 60, warm_up=0)
     parameters = sum(parameter.numel() for parameter in detector.backend.network.parameters())
-    return {"parameters": parameters, "latency": statistics.median(seconds)}
+    return {"parameters": parameters, **seconds}
 
 
 if __name__ == "__main__":
