@@ -52,13 +52,11 @@ def main() -> None:
         to_openvino.CALIBRATION_IMAGES = 4
         for attention in sys.argv[1:] or ("none", *VARIANTS):
             network = random_network(attention, np.stack([letterbox(photo, 96)[0] for photo in photos]))
-            graph = to_onnx.to_onnx(network)
+            graph = to_onnx.to_onnx(network, for_openvino=True)
             backends = {
                 "box by box": TorchBackend(with_stock_layers(box_by_box(network))),
                 "PyTorch": torch_backend(copy.deepcopy(network)),
-                "ONNX Runtime": OnnxBackend(
-                    to_onnx.to_onnx(network, sigmoid_mish=True).SerializeToString(), name, "cpu"
-                ),
+                "ONNX Runtime": OnnxBackend(to_onnx.to_onnx(network).SerializeToString(), name, "cpu"),
                 "OpenVINO": OpenVinoBackend(*to_openvino.to_openvino(graph, False, None, 0), name),
                 "INT8": OpenVinoBackend(*to_openvino.to_openvino(graph, False, dataset, CALIBRATION_SIZE), name),
             }

@@ -43,11 +43,11 @@ def run(arguments: argparse.Namespace) -> None:
     say(f"Converting {short(model)}")
     exported: backends.Backend
     if kind == "onnx":
-        graph = to_onnx.to_onnx(reference.network, arguments.half, arguments.nms, sigmoid_mish=not arguments.half)
+        graph = to_onnx.to_onnx(reference.network, arguments.half, arguments.nms)
         files = {file: graph.SerializeToString()}
         exported = backends.OnnxBackend(files[file], file, "cpu")
     else:
-        graph = to_onnx.to_onnx(reference.network)  # OpenVINO fuses Mish into its convolutions
+        graph = to_onnx.to_onnx(reference.network, for_openvino=True)
         xml, weights = to_openvino.to_openvino(graph, arguments.half, calibration, reference.blueprint.image_size)
         files, exported = (
             {backends.openvino_weights(file): weights, file: xml},

@@ -54,9 +54,10 @@ class Exported(nn.Module):
         return predictions.boxes, predictions.scores()
 
 
-def to_onnx(network: YoloFormer, half: bool = False, nms: bool = False, sigmoid_mish: bool = False) -> onnx.ModelProto:
+def to_onnx(network: YoloFormer, half: bool = False, nms: bool = False, for_openvino: bool = False) -> onnx.ModelProto:
     """In half precision the boxes are still decoded in float32, which large images need."""
-    folded = fold_norms(copy.deepcopy(network), sigmoid_mish)
+    # OpenVINO fuses the stock Mish into its convolutions.
+    folded = fold_norms(copy.deepcopy(network), sigmoid_mish=not (half or for_openvino))
     if half:
         folded.half().head.anchors = network.head.anchors
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
