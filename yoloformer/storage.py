@@ -101,6 +101,10 @@ class Location:
         with self.writing() if self.is_local else self._upload() as stream:
             stream.write(data)
 
+    def copy_from(self, source: IO[bytes]) -> None:
+        with self.writing() if self.is_local else self._upload() as stream:
+            shutil.copyfileobj(source, stream)
+
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
         """A stream whose content appears at this path whole or not at all."""
@@ -108,8 +112,7 @@ class Location:
             with tempfile.TemporaryFile() as whole:
                 yield whole
                 whole.seek(0)
-                with self._upload() as upload:
-                    shutil.copyfileobj(whole, upload)
+                self.copy_from(whole)
             return
         target = Path(self.path)
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -51,5 +51,5 @@ def writing_video(file: Location, rate: float, width: int, height: int) -> Itera
             yield lambda pixels: writer.write(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))
         finally:
             writer.release()
-        with path.open("rb") as source, file.writing() as target:
-            shutil.copyfileobj(source, target)
+        with path.open("rb") as source:
+            file.copy_from(source)
