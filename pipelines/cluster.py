@@ -22,6 +22,7 @@ from yoloformer.storage import Location
 ray.cloudpickle.register_pickle_by_value(pipelines)
 
 LOOK_SECONDS = 180
+NODE_WAS_LOST = (ray.exceptions.NodeDiedError, ray.exceptions.WorkerCrashedError, ray.exceptions.TaskUnschedulableError)
 
 
 @contextmanager
@@ -66,7 +67,7 @@ def require_visible(files: Sequence[Location], nodes: list[dict]) -> None:
             problem = f"{files[0]} ({error.cause})"
         except ray.exceptions.RuntimeEnvSetupError as error:
             problem = f"the job's environment ({str(error).strip().splitlines()[-1]})"
-        except ray.exceptions.RayError:  # a node that has just been lost will get no work
+        except NODE_WAS_LOST:  # it will get no work
             continue
         if problem:
             raise UserError(

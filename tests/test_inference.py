@@ -147,6 +147,17 @@ def test_ray_data_writes_what_one_process_finds(trained, shapes, photos, tmp_pat
         assert_same_detections(rows[line["image"]]["detections"], line["detections"])
 
 
+def test_new_results_outlive_a_failure_to_move_them_into_place(trained, photos, tmp_path, cli, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("read-only")
+
+    monkeypatch.setattr(Location, "move_to", refuse)
+    outcome = cli("predict", trained, photos[0], "--out", tmp_path / "out", "--engine", "ray")
+    assert outcome.code and "read-only" in outcome.err
+    (staged,) = (tmp_path / "out").glob(".detections-*/*.parquet")
+    assert parquet.read_table(staged)["image"].to_pylist() == [str(photos[0])]
+
+
 def test_mlflow_serves_the_registered_model(trained, photos, tmp_path, cli):
     store, (port,) = f"sqlite:///{trained.parent}/mlflow.db", free_ports(1)
     env, run = {"MLFLOW_TRACKING_URI": store}, run_at(trained).read(Result).mlflow_run_id

@@ -1,14 +1,17 @@
 """The config decides the gradient, and the number of workers does not."""
 
 import pytest
+import ray
 import torch
 from conftest import build
 from files import CAT, write_voc
 from test_training import assert_same_tensors, losses, run_at
 
+from pipelines import cluster
 from pipelines.train import train
 from yoloformer.config import Placement
 from yoloformer.data.loader import TrainingChunks
+from yoloformer.errors import UserError
 from yoloformer.recipes import load_config
 from yoloformer.storage import Location
 from yoloformer.training.checkpoints import Checkpoints
@@ -84,3 +87,10 @@ def test_a_request_that_cannot_fit_is_refused_before_the_run_is_made(sparse, tmp
     command = ("train", sparse.location, "--out", tmp_path / "run", "--recipe", "scratch", "--mlflow", "false")
     assert cli(*command, "--workers", 3, "--threads", 512, "--device", "cpu").refused("can hold 0 workers")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_file_that_a_node_cannot_see_is_refused_unless_that_node_is_gone(tmp_path):
+    (node,), missing = cluster.working_nodes(), [Location.of(tmp_path / "missing")]
+    with pytest.raises(UserError, match=r"cannot reach .*missing"):
+        cluster.require_visible(missing, [node])
+    cluster.require_visible(missing, [node | {"NodeID": ray.NodeID.from_random().hex()}])
