@@ -3,7 +3,7 @@
 import json
 import sys
 
-from benchmarks.common import sample, workspace, yoloformer
+from benchmarks.common import sample, scores, workspace, yoloformer
 
 CASES = {
     "minutes": ("bccd", 320, ("--recipe", "scratch", "--minutes", 2.5)),
@@ -23,13 +23,8 @@ def main() -> None:
                 timing = f"prepare {seconds:.1f} s, train {training.seconds:.1f} s"
             else:
                 timing = f"in all {yoloformer('demo', '--out', folder / name).seconds:.1f} s"
-            scores = json.loads(yoloformer("eval", data, "--model", run, "--json").output)
             plan = json.loads((run / "plan.json").read_text())
-            print(
-                f"{name}: test mAP50 {scores['voc']:.4f} (11-point {scores['voc07']:.4f}), "
-                f"COCO AP {scores['coco']['AP']:.4f}; {timing}; {plan}",
-                flush=True,
-            )
+            print(f"{name}: test {scores(data, '--model', run)}; {timing}; {plan}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Finding the sample data, naming the machine, and measuring a command."""
 
+import json
 import os
 import platform
 import re
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -85,3 +87,17 @@ def show_speeds(seconds: dict[str, float]) -> None:
 
 def yoloformer(*arguments: object) -> Measured:
     return python("-m", "yoloformer", *arguments)
+
+
+class Scores(NamedTuple):
+    voc: float
+    """Area mAP50."""
+    coco: float
+
+    def __str__(self) -> str:
+        return f"mAP50 {self.voc:.4f}  mAP50:95 {self.coco:.4f}"
+
+
+def scores(dataset: object, *scored: object, split: str = "test") -> Scores:
+    report = json.loads(yoloformer("eval", dataset, *scored, "--split", split, "--json").output)
+    return Scores(report["voc"], report["coco"]["AP"])

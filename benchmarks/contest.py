@@ -14,7 +14,7 @@ from unittest.mock import patch
 from PIL import Image
 
 from benchmarks import peer
-from benchmarks.common import medians_in_turns, python, sample, yoloformer
+from benchmarks.common import medians_in_turns, python, sample, scores, yoloformer
 from yoloformer.data.dataset import Dataset
 
 
@@ -47,7 +47,7 @@ class Contest:
 
     @cached_property
     def dataset(self) -> Dataset:
-        yoloformer("prepare", sample(self.source), "--out", self.folder / "data", "--mosaics", 0)
+        yoloformer("prepare", sample(self.source), "--out", self.folder / "data", "--mosaics", 0, "--replace")
         return Dataset.open(self.folder / "data")
 
     @cached_property
@@ -67,8 +67,8 @@ class Contest:
             seconds = peer.train(interpreter, folder, model=model, epochs=epochs, **shared, **peer.SETTINGS[settings])
             peer.call(interpreter, folder, "detect", photo=self.photo, **shared)
             files = peer.test_detections(folder, self.dataset.manifest.classes)
-            scores = [self._scores("--detections", file) for file in files]
-            best = {metric: max(score[metric] for score in scores) for metric in scores[0]}
+            scored = [scores(self.dataset.location, "--detections", file) for file in files]
+            best = {"voc": max(one.voc for one in scored), "coco": max(one.coco for one in scored)}
             return {"seconds": seconds, **best, **json.loads((folder / "model.json").read_text())}
 
         return self._once(f"{model} {settings}", epochs, measure)
@@ -83,13 +83,9 @@ class Contest:
             with patch.dict(os.environ, empty):
                 seconds = yoloformer("train", sample(self.source), "--out", folder / "run", *flags).seconds
             model = json.loads(python("-m", __name__, folder / "run", self.photo).output)
-            return {"seconds": seconds, **self._scores("--model", folder / "run"), **model}
+            return {"seconds": seconds, **scores(self.dataset.location, "--model", folder / "run")._asdict(), **model}
 
         return self._once(recipe, epochs, measure)
-
-    def _scores(self, *scored: object) -> dict[str, float]:
-        report = json.loads(yoloformer("eval", self.dataset.location, *scored, "--split", "test", "--json").output)
-        return {"voc": report["voc"], "coco": report["coco"]["AP"]}
 
     def _once(self, name: str, epochs: int, measure: Callable[[Path], dict[str, Any]]) -> Result:
         folder = self.folder / f"{name.replace(' ', '-')}-{epochs}"

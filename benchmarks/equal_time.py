@@ -5,7 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import sample, workspace, yoloformer
+from benchmarks.common import sample, scores, workspace, yoloformer
 from tests.files import write
 
 ATTENTION = "recipe: scratch\nseeds: 3\ngrid: { model.attention: [none, sh] }\n"
@@ -19,9 +19,7 @@ def finetune_against_scratch(source: str, folder: Path) -> None:
         seconds = yoloformer("train", folder / "data", "--out", folder / recipe, *flags).seconds
         flags = ("--recipe", "scratch", "--minutes", seconds / 60)
         for split in ("val", "test"):
-            scores = yoloformer("eval", folder / "data", "--model", folder / recipe, "--split", split, "--json")
-            report = json.loads(scores.output)
-            figures = f"mAP50 {report['voc']:.3f}  mAP50:95 {report['coco']['AP']:.3f}"
+            figures = scores(folder / "data", "--model", folder / recipe, split=split)
             print(f"{source} {recipe:8} {seconds:4.0f} s  {split:4} {figures}", flush=True)
 
 
@@ -37,6 +35,7 @@ def attention_against_none(source: str, size: int, minutes: float, folder: Path)
 CASES = {
     "finetune-bccd": partial(finetune_against_scratch, "bccd"),
     "finetune-cones": partial(finetune_against_scratch, "cones-yolo"),
+    "finetune-voc": partial(finetune_against_scratch, "voc-sample"),
     "attention": partial(attention_against_none, "voc2007-256", 128, 1.5),
 }
 

@@ -1,9 +1,8 @@
 """The score of each kind of export against PyTorch's. Usage: python -m benchmarks.exports DATASET RUN"""
 
-import json
 import sys
 
-from benchmarks.common import workspace, yoloformer
+from benchmarks.common import scores, workspace, yoloformer
 
 
 def main() -> None:
@@ -15,13 +14,7 @@ def main() -> None:
             if kind:
                 seconds = yoloformer("export", run, "--out", model, "--format", *kind.split(), *kinds[kind]).seconds
                 exporting = f", export {seconds:.0f} s"
-            scored = yoloformer("eval", data, "--model", model, "--json")
-            scores = json.loads(scored.output)
-            print(
-                f"{kind or 'PyTorch':16} mAP50 {scores['voc']:.4f}, COCO AP {scores['coco']['AP']:.4f}; "
-                f"eval {scored.seconds:.0f} s{exporting}",
-                flush=True,
-            )
+            print(f"{kind or 'PyTorch':16} {scores(data, '--model', model)}{exporting}", flush=True)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from yoloformer.data.loader import TrainingChunks
 from yoloformer.inference.backends import TorchBackend, torch_backend
 from yoloformer.model.network import YoloFormer
 from yoloformer.recipes import load_config
-from yoloformer.training.loop import MOST_LOADERS
+from yoloformer.training.loop import usual_loaders
 from yoloformer.training.planning import quickest_precision
 from yoloformer.training.start import first_checkpoint
 from yoloformer.training.team import Team
@@ -74,7 +74,7 @@ class Parts:
         config, team = load_config("paper", self.settings), Team(self.device, available_cores())
         first, precision = first_checkpoint(config, self.dataset)[0], quickest_precision(self.device)
         plain, ours = (make(first.blueprint, config, team, precision) for make in (box_by_box_trainer, Trainer))
-        chunks, loaders = TrainingChunks.of(config, self.dataset, ENDLESS, 0), min(team.cores - 1, MOST_LOADERS)
+        chunks, loaders = TrainingChunks.of(config, self.dataset, ENDLESS, 0), usual_loaders(team)
         resident, batches = [chunks[0].to(self.device)], chunks.steps(0, loaders, pinned=not self.rehearsing)
         next(batches)  # starts the loaders
         for mode in ("eager", "compiled"):

@@ -72,7 +72,9 @@ def plot(axes: Axes, title: str, results: list[Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="of an environment that has Ultralytics")
-    parser.add_argument("--all", action="store_true", help="or else only the best peer of the first case goes on")
+    parser.add_argument(
+        "--all", action="store_true", help="or else each peer keeps the settings that won its first case"
+    )
     arguments, peers = parser.parse_args(), list(product(peer.MODELS, peer.SETTINGS))
     interpreter, chart = str(Path(arguments.python).absolute()), new_chart(10, 3.8)
     with workspace() as folder:
@@ -82,7 +84,8 @@ def main() -> None:
             for epochs in schedule.peer_epochs:
                 runs = {pair: contest.peer(interpreter, *pair, epochs) for pair in peers}
                 ranked = sorted(runs, key=lambda pair: -runs[pair].voc)
-                peers = peers if arguments.all else ranked[:1]
+                if not arguments.all:
+                    peers = [next(pair for pair in ranked if pair[0] == model) for model in peer.MODELS]
                 theirs += runs.values()
                 print(f"{source}, {epochs} epochs: {verdict(runs[ranked[0]], ours)}", flush=True)
             contest.ours("finetune", schedule.finetune_epochs)

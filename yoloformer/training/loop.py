@@ -142,14 +142,16 @@ def _agreed_checkpoint(job: Job, team: Team) -> Checkpoint:
     return checkpoint
 
 
+def usual_loaders(team: Team) -> int:
+    return team.cores // CORES_PER_CPU_LOADER if team.device.type == "cpu" else min(team.cores - 1, MOST_LOADERS)
+
+
 def _share_cores(job: Job, team: Team) -> int:
     """Sets PyTorch's threads, and returns the number of loader processes."""
-    on_cpu, loaders = team.device.type == "cpu", job.placement.loaders
-    if loaders is None:
-        loaders = team.cores // CORES_PER_CPU_LOADER if on_cpu else min(team.cores - 1, MOST_LOADERS)
+    loaders = usual_loaders(team) if job.placement.loaders is None else job.placement.loaders
     torch.set_num_threads(max(1, team.cores - loaders))
     cv2.setNumThreads(0)  # its threads would only contend with PyTorch's
-    if on_cpu:
+    if team.device.type == "cpu":
         keep_freed_memory()
     torch.backends.cudnn.benchmark = True
     return loaders
