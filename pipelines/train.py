@@ -63,7 +63,7 @@ def train(
             tracker.start()
             if config.minutes:
                 tracker.wait_until_quiet()
-        job = Job(config, placement, dataset, run, launch.id, started)
+        job = Job(config.suited_to(dataset.size("train")), placement, dataset, run, launch.id, started)
         try:
             with _stopping(run, launch, stop), following(job, first_step):
                 work(job, stop)

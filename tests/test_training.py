@@ -17,6 +17,7 @@ import torch
 from conftest import build
 from files import CAT, TINY, write, write_voc
 from servers import wait_for
+from test_model import network
 
 from yoloformer.data.loader import TrainingChunks
 from yoloformer.model.weights import read_weights
@@ -82,18 +83,37 @@ def test_every_variant_learns(shapes, tmp_path, cli, flags):
     assert np.mean(curve[-8:]) < 0.93 * np.mean(curve[:8])
 
 
-def test_finetune_starts_from_the_backbones_file_and_predicts_without_it(shapes, tmp_path, cli):
+@pytest.mark.parametrize(("flags", "frozen_stages"), [((), 5), (("--optimizer.frozen-stride", 8), 3)])
+def test_finetune_starts_from_the_backbones_file_and_predicts_without_it(shapes, tmp_path, cli, flags, frozen_stages):
     backbone, file = timm.create_model("mobilenetv3_large_100").state_dict(), tmp_path / "imagenet.safetensors"
     safetensors.torch.save_file(backbone, file)
-    flags = ("--recipe", "finetune", "--model.backbone-weights", file)
+    flags = ("--recipe", "finetune", "--model.backbone-weights", file, *flags)
     assert cli("train", shapes.location, "--out", tmp_path / "run", *TINY, *flags, "--epochs", 1).code == 0
     file.unlink()
     _, tensors = read_weights(Location.of(tmp_path / "run"))
     for name in backbone.keys() & {name.removeprefix("backbone.body.") for name in tensors}:
-        if name.endswith(("weight", "running_mean")) and "bn" in name:  # those up to stride 4 are frozen
-            frozen = name.startswith(("bn1", "blocks.0.", "blocks.1."))
+        if name.endswith(("bias", "running_mean")) and "bn" in name:
+            is_early = name.startswith(("bn1", *(f"blocks.{stage}." for stage in range(frozen_stages))))
+            frozen = is_early or name.endswith("running_mean")
             assert torch.equal(tensors[f"backbone.body.{name}"], backbone[name]) == frozen, name
     assert cli("eval", shapes.location, "--model", tmp_path / "run", "--json").json["images"] == 5
+
+
+@pytest.mark.parametrize(
+    ("images", "given", "rate"), [(999, None, 0.3), (1000, None, 0), (999, 0, 0), (1000, 0.5, 0.5)]
+)
+def test_a_backbones_channels_are_dropped_when_images_are_few(shapes, images, given, rate):
+    config = load_config("finetune", {"image_size": 64, "regularizer.feature_dropout": given}).suited_to(images)
+    chunk, seen = TrainingChunks.of(config, shapes, 1, 3)[0], []
+    model = network(backbone="resnet50")
+    for projection in model.backbone.projections:
+        projection.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with torch.no_grad():
+        model(chunk.images), model(chunk.images, chunk.noise)
+    for whole, dropped, share in zip(seen[:3], seen[3:], (0, rate, rate), strict=True):
+        factors = (dropped / whole)[whole > 0]
+        assert (factors == 0).float().mean() == pytest.approx(share, abs=0.03)
+        assert factors.mean() == pytest.approx(1, abs=0.06)
 
 
 def test_the_papers_schedule():

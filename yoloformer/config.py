@@ -18,6 +18,7 @@ Precision = Literal["auto", "float32", "bfloat16", "float16", "float64"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 NonNegative = Annotated[float, Field(ge=0)]
+FEW_IMAGES = 1000
 
 
 class Settings(BaseModel):
@@ -111,6 +112,8 @@ class RegularizerConfig(Settings):
     """The keep probability that DropBlock reaches at the last step."""
     shake_shake: bool = False
     """Shake-shake on the gates of mb and mhmb."""
+    feature_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Share of a timm backbone's channels dropped at strides 16 and 32. Unset: 0.3 under 1,000 images, or else 0."""
 
 
 class LossConfig(Settings):
@@ -142,7 +145,9 @@ class OptimizerConfig(Settings):
     muon_lr: NonNegative = 0.015
     """Peak learning rate of Muon."""
     backbone_lr_scale: NonNegative = 0.05
-    """A timm backbone learns at this share of the rate, and never under Muon. Its layers up to stride 4 are frozen."""
+    """A timm backbone learns at this share of the rate, and never under Muon."""
+    frozen_stride: Annotated[int, Field(ge=0, le=32)] | None = None
+    """A timm backbone's layers up to this stride do not learn. Unset: 16 under 1,000 images, or else 8."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """Momentum of SGD and Muon, and AdamW's first beta."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
@@ -191,6 +196,15 @@ class Config(Settings):
     @property
     def chunk_size(self) -> int:
         return self.norm_batch or self.batch_size
+
+    def suited_to(self, images: int) -> Self:
+        """Fills in what depends on the number of training images: a timm backbone soon learns a few by heart."""
+        few, optimizer, regularizer = images < FEW_IMAGES, self.optimizer, self.regularizer
+        if optimizer.frozen_stride is None:
+            optimizer = optimizer.model_copy(update={"frozen_stride": 16 if few else 8})
+        if regularizer.feature_dropout is None:
+            regularizer = regularizer.model_copy(update={"feature_dropout": 0.3 if few else 0.0})
+        return self.model_copy(update={"optimizer": optimizer, "regularizer": regularizer})
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:

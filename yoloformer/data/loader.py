@@ -18,7 +18,7 @@ from yoloformer.data.sampler import Sampler, Stream, generator
 from yoloformer.devices import keep_freed_memory
 from yoloformer.model.assignment import Targets
 from yoloformer.model.backbone import STRIDES
-from yoloformer.model.regularizers import Noise, draw_drop_mask, draw_shake
+from yoloformer.model.regularizers import Noise, draw_channel_masks, draw_drop_mask, draw_shake
 
 DEFAULT_MOSAIC_CHANCE = 0.5
 
@@ -103,6 +103,9 @@ class TrainingChunks(torch.utils.data.Dataset[Chunk]):
             keep = 1 - (1 - regularizer.dropblock_keep) * step / max(1, self.total_steps - 1)
             masks = (draw_drop_mask(rng, config.chunk_size, config.image_size // stride, keep) for stride in STRIDES)
             noise = noise._replace(drop=tuple(masks))
+        if regularizer.feature_dropout and config.model.backbone:
+            rng = generator(config.seed, Stream.CHANNELS, step, chunk)
+            noise = noise._replace(channels=draw_channel_masks(rng, config.chunk_size, regularizer.feature_dropout))
         return noise
 
 

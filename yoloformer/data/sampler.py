@@ -17,6 +17,7 @@ class Stream(IntEnum):
     COLOR = 5
     SHAKE = 6
     DROP = 7
+    CHANNELS = 8
 
 
 def generator(seed: int, stream: Stream, step: int, position: int = 0) -> np.random.Generator:

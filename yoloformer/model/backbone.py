@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from yoloformer.errors import UserError, nearest
 from yoloformer.model.attention import AttentionMaker, TransformerBlock
 from yoloformer.model.layers import ConvUnit
+from yoloformer.model.regularizers import Noise, drop_channels
 
 STRIDES = (8, 16, 32)
 
@@ -61,8 +62,8 @@ def _block(width: int, inner: int, attention: AttentionMaker | None) -> nn.Modul
     return TransformerBlock(width, attention) if attention else ResidualBlock(width, inner)
 
 
-def _per_block(shake: Tensor | None) -> Iterator[Tensor | None]:
-    return repeat(None) if shake is None else iter(shake.unbind(1))
+def _per_block(noise: Tensor | None) -> Iterator[Tensor | None]:
+    return repeat(None) if noise is None else iter(noise.unbind(1))
 
 
 class Stage(nn.Module):
@@ -97,8 +98,8 @@ class CSPDarknet(nn.Module):
             own = attention if index >= size.plain_stages else None
             self.stages.append(Stage(width, width // 2 if stride > 2 else width, blocks, own))
 
-    def forward(self, images: Tensor, shake: Tensor | None = None) -> list[Tensor]:
-        x, shake_weights, outputs = self.stem(images), _per_block(shake), []
+    def forward(self, images: Tensor, noise: Noise) -> list[Tensor]:
+        x, shake_weights, outputs = self.stem(images), _per_block(noise.shake), []
         for stage in self.stages:
             x = stage(x, shake_weights)
             outputs.append(x)
@@ -142,10 +143,11 @@ class TimmBackbone(nn.Module):
             ) from None
         self.body.load_state_dict(pretrained.state_dict())
 
-    def forward(self, images: Tensor, shake: Tensor | None = None) -> list[Tensor]:
-        features, shake_weights = self.body((images - self.mean) / self.std), _per_block(shake)
+    def forward(self, images: Tensor, noise: Noise) -> list[Tensor]:
+        features = self.body((images - self.mean) / self.std)
+        shake_weights, masks = _per_block(noise.shake), _per_block(noise.channels)
         return [
-            block(project(features[index]), next(shake_weights))
+            block(project(drop_channels(features[index], next(masks))), next(shake_weights))
             for index, project, block in zip(self.outputs, self.projections, self.blocks, strict=True)
         ]
 

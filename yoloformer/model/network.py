@@ -44,5 +44,5 @@ class YoloFormer(nn.Module):
     def forward(self, images: Tensor, noise: Noise = Noise()) -> Predictions:  # noqa: B008
         """`images` is (images, height, width, 3) RGB bytes, with sides that are multiples of 32."""
         pixels = images.permute(0, 3, 1, 2).to(next(self.parameters()).dtype) / 255  # channels-last without a copy
-        features = self.backbone(pixels, noise.shake)
+        features = self.backbone(pixels, noise)
         return self.head(self.neck(features), features, noise.drop)

@@ -1,5 +1,6 @@
-"""Shake-shake and DropBlock. Their noise is an input of the network, so that a step can be repeated or split."""
+"""Shake-shake, DropBlock and dropout. Their noise is an input of the network, so a step can be repeated or split."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 DROP_BLOCK_SIDE = 3
+MASKED_CHANNELS = 1024  # the loader does not know a map's width, so a wider one repeats its mask
 
 
 class Noise(NamedTuple):
@@ -15,13 +17,18 @@ class Noise(NamedTuple):
     """(images, blocks, 2, 3): the second branch's weight, forward and backward, in each of a block's gates."""
     drop: tuple[Tensor, ...] = ()
     """One (images, 1, height, width) multiplier per head."""
+    channels: Tensor | None = None
+    """(images, 3, MASKED_CHANNELS): multipliers for the channels of a timm backbone's maps."""
 
     def rows(self, images: slice) -> "Noise":
-        return Noise(None if self.shake is None else self.shake[images], tuple(mask[images] for mask in self.drop))
+        return self._each(lambda part: part[images])
 
     def to(self, device: torch.device) -> "Noise":
-        shake = None if self.shake is None else self.shake.to(device, non_blocking=True)
-        return Noise(shake, tuple(mask.to(device, non_blocking=True) for mask in self.drop))
+        return self._each(lambda part: part.to(device, non_blocking=True))
+
+    def _each(self, change: Callable[[Tensor], Tensor]) -> "Noise":
+        shake, channels = (None if part is None else change(part) for part in (self.shake, self.channels))
+        return Noise(shake, tuple(map(change, self.drop)), channels)
 
 
 def draw_shake(rng: np.random.Generator, images: int, blocks: int) -> Tensor:
@@ -35,6 +42,19 @@ def draw_drop_mask(rng: np.random.Generator, images: int, side: int, keep: float
     seeds = torch.from_numpy(rng.random((images, 1, side + margin, side + margin)) < block_rate).float()
     kept = 1 - functional.max_pool2d(seeds, DROP_BLOCK_SIDE, stride=1)
     return kept / kept.mean((2, 3), keepdim=True).clamp(min=1 / side**2)
+
+
+def draw_channel_masks(rng: np.random.Generator, images: int, rate: float) -> Tensor:
+    """The finest map is left whole: it is narrow, and small objects need all of it."""
+    masks = torch.from_numpy(rng.random((images, 3, MASKED_CHANNELS)) >= rate) / (1 - rate)
+    masks[:, 0] = 1
+    return masks
+
+
+def drop_channels(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return x
+    return x * mask[:, torch.arange(x.shape[1], device=x.device) % MASKED_CHANNELS, None, None].to(x.dtype)
 
 
 def shake(second: Tensor, third: Tensor, weights: Tensor) -> Tensor:

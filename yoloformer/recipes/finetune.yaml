@@ -5,8 +5,6 @@ model:
   size: nano
   attention: sh
   backbone: mobilenetv3_large_100.ra_in1k
-# A short run on good features gains from whole objects and a gentler rate.
+# A short run on good features gains from whole objects.
 augment:
   mosaic: 0
-optimizer:
-  muon_lr: 0.007

@@ -130,20 +130,14 @@ class TeamNorm(nn.BatchNorm2d):
         for name, tensor in (*norm.named_parameters(), *norm.named_buffers()):
             setattr(self, name, tensor)
         self.team, self.kernels = team, kernels
-        # timm keeps a dropout and an activation inside its norm layers.
-        for name, layer in norm.named_children():
-            self.add_module(name, layer)
 
     def forward(self, x: Tensor) -> Tensor:
         """For training only: the weights that are scored belong to a network of stock layers."""
-        x = _Normalize.apply(x, self.weight, self.bias, self)
-        for layer in self.children():
-            x = layer(x)
-        return x
+        return _Normalize.apply(x, self.weight, self.bias, self)
 
 
 def synchronize_norms(network: nn.Module, team: Team) -> None:
-    """One worker keeps plain batch norm."""
+    """One worker keeps plain batch norm, and so does a norm with fixed statistics."""
     if team.size == 1:
         return
     for parent in list(network.modules()):

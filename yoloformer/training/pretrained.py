@@ -8,23 +8,19 @@ from torch import Tensor, nn
 
 from yoloformer.model.backbone import TimmBackbone
 
-FROZEN_STRIDE = 4
 
-
-def freeze_first_layers(backbone: TimmBackbone) -> None:
-    """Those on the largest maps cost the most and have the least to learn. Their norms keep their statistics too."""
-    body, strides = backbone.body, backbone.body.feature_info.reduction()
-    if FROZEN_STRIDE not in strides:
+def freeze_first_layers(backbone: TimmBackbone, stride: int) -> None:
+    """Those on the largest maps cost the most and have the least to learn. Every norm keeps ImageNet's statistics."""
+    body = backbone.body.eval()
+    frozen_maps = sum(own <= stride for own in body.feature_info.reduction())
+    if not frozen_maps:
         return
-    # timm's models share no naming of their stages, so autograd says which weights make that map.
-    features = body.eval()(backbone.mean.expand(1, 3, 64, 64))[strides.index(FROZEN_STRIDE)]
-    parameters = list(body.train().parameters())
+    # timm's models share no naming of their stages, so autograd says which weights make the last of those maps.
+    features = body(backbone.mean.expand(1, 3, 64, 64))[frozen_maps - 1]
+    parameters = list(body.parameters())
     gradients = torch.autograd.grad(features.sum(), parameters, allow_unused=True)
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.requires_grad_(gradient is None)
-    for module in body.modules():
-        if isinstance(module, nn.BatchNorm2d) and not module.weight.requires_grad:
-            module.eval()
 
 
 def keep_depthwise_in_float32(backbone: TimmBackbone) -> None:

@@ -41,7 +41,7 @@ class Trainer:
         self.network = YoloFormer(blueprint).to(team.device, weights_dtype)
         self.average = copy.deepcopy(self.network).eval().requires_grad_(False)
         if isinstance(self.network.backbone, TimmBackbone):
-            freeze_first_layers(self.network.backbone)
+            freeze_first_layers(self.network.backbone, config.optimizer.frozen_stride or 0)
             if team.device.type == "cpu" and self.is_mixed:
                 keep_depthwise_in_float32(self.network.backbone)
         synchronize_norms(self.network, team)
