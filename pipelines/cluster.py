@@ -5,15 +5,12 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from pipelines.placement import on_a_cluster
-
-if not on_a_cluster():
-    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # read on import; binds a local Ray to loopback
-
 import ray
+from ray._private import ray_constants
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import pipelines
+from pipelines.placement import on_a_cluster
 from yoloformer.cores import available_cores
 from yoloformer.errors import UserError
 from yoloformer.storage import Location
@@ -34,6 +31,7 @@ def connected(least_cpus: int = 1) -> Iterator[None]:
     if on_a_cluster():
         ray.init(logging_level=logging.ERROR, log_to_driver=False)
     else:
+        _bind_to_loopback()
         ray.init(
             address="local",
             num_cpus=max(available_cores(), least_cpus),
@@ -45,6 +43,17 @@ def connected(least_cpus: int = 1) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _bind_to_loopback() -> None:
+    """The variable is for Ray's own processes. This one read it when Ray was imported, which may have been long ago."""
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def is_on_loopback() -> bool:
+    """Whether the cluster is one node that no other machine can reach."""
+    return [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
 
 
 def working_nodes(resource: str = "CPU") -> list[dict]:

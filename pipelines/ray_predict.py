@@ -10,14 +10,11 @@ from itertools import islice
 from typing import Any
 
 import pyarrow as pa
+import ray.data
 from pyarrow import compute, parquet
 
 from pipelines import capacity, cluster
 from pipelines.ray_data import quiet_ray_data
-
-# isort: split
-import ray.data
-
 from yoloformer.config import Placement
 from yoloformer.errors import UserError
 from yoloformer.inference.inputs import FileInput, Input, detect_inputs, require_a_frame

@@ -15,6 +15,7 @@ from ray.train.v2.api.config import ScalingConfig
 
 from pipelines import cluster
 from pipelines.capacity import Request
+from pipelines.loopback import LoopbackConfig
 from pipelines.seats import reserving, wait_for_seats
 from yoloformer.cores import available_cores
 from yoloformer.data.manifest import FILE_NAME as MANIFEST
@@ -84,11 +85,12 @@ def _fit(job: Job, request: Request, workers: int) -> None:
     )
     # Ray would silently resume a run of the same name. The checkpoints are the library's, so it gets a new one.
     name = f"yoloformer-{uuid.uuid4().hex[:8]}"
-    with tempfile.TemporaryDirectory() as unused_storage:
+    with tempfile.TemporaryDirectory() as folder:
         TorchTrainer(
             lambda: _work(job, request),
+            torch_config=LoopbackConfig(store=f"{folder}/store") if cluster.is_on_loopback() else None,
             scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=name, storage_path=unused_storage),
+            run_config=ray.train.RunConfig(name=name, storage_path=folder),
         ).fit()
 
 

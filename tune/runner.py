@@ -9,12 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pipelines import capacity, cluster  # before Ray, whose settings it makes
-
-# isort: split
 import ray.tune
 from ray.tune.experiment import Trial as TuneTrial
 
+from pipelines import capacity, cluster
 from tune import trainable
 from tune.definition import Design
 from tune.record import Arm, Sweep, Trial
