@@ -1,6 +1,7 @@
-"""All that needs a GPU, within eight minutes and without Ray, MLflow or a network. It reads `bccd` and `voc-sample`.
+"""All that needs a GPU, without Ray, MLflow or a network. It reads `bccd` and `voc-sample`.
 
-Each part runs in a process of its own, and is ended at its limit. `--rehearse` runs them small on the CPU.
+Each part runs in a process of its own, and all are ended after nine minutes; name the rest in a second call.
+`--rehearse` runs the same code small on the CPU, where PyTorch compiles the stages and passes over the graphs.
 """
 
 import argparse
@@ -9,35 +10,41 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 
 import torch
 
 from benchmarks.common import medians_in_turns, sample, show_speeds, workspace, yoloformer
-from benchmarks.step import box_by_box_trainer, with_stock_layers
+from benchmarks.step import lone_trainer, with_stock_layers
 from tests.box_by_box import box_by_box
+from yoloformer.config import Config
 from yoloformer.cores import available_cores
 from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import TrainingChunks
+from yoloformer.data.loader import Batch, TrainingBatches
 from yoloformer.inference.backends import TorchBackend, torch_backend
 from yoloformer.model.network import YoloFormer
 from yoloformer.recipes import load_config
-from yoloformer.training.loop import usual_loaders
-from yoloformer.training.planning import quickest_precision
+from yoloformer.training.defaults import resolve
+from yoloformer.training.distributed import ProcessGroup
+from yoloformer.training.fast_paths import FastPath, adopt_fastest, by_stage
+from yoloformer.training.memory import Footprint
+from yoloformer.training.planning import ENDLESS
 from yoloformer.training.start import first_checkpoint
-from yoloformer.training.team import Team
 from yoloformer.training.trainer import Trainer
+from yoloformer.training.worker import usual_loaders
 
-ALL_SECONDS = 460
-SECONDS = {"latency": 40, "accuracy": 70, "tests": 150, "steps": ALL_SECONDS}  # compiling gets whatever is left
-ENDLESS = 10**6  # keeps the learning rate near 0
+ALL_SECONDS, REHEARSAL_SECONDS = 540, 3600
+PARTS = ("latency", "accuracy", "tests", "ranks", "graphs", "compiled_ranks", "paper")  # those that compile come last
 
 
 class Parts:
     def __init__(self, folder: Path, rehearsing: bool) -> None:
         self.folder, self.rehearsing = folder, rehearsing
         self.device = torch.device("cpu" if rehearsing else "cuda")
-        self.settings = {"model.size": "nano", "image_size": 64, "batch_size": 4} if rehearsing else {"batch_size": 32}
+        self.small = {"model.size": "nano", "image_size": 64, "batch_size": 4} if rehearsing else {}
+        self.settings = {"batch_size": 32} | self.small
         self.dataset = Dataset.open(folder / "data")
         torch.backends.cudnn.benchmark = True
 
@@ -65,40 +72,63 @@ class Parts:
         print(f"{run.output}in {run.seconds:.0f} s")
 
     def tests(self) -> None:
-        chosen = "fast_path and cpu-bfloat16" if self.rehearsing else "cuda"
-        files = ("tests/test_training.py", "tests/test_inference.py")
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", chosen, *files], check=True)
+        self._pytest("mixed_precision_gives or finds_what_the_cpu")
 
-    def steps(self) -> None:
-        """`paper` `sh`. A step ends by waiting for the GPU, so it needs no other synchronization."""
-        config, team = load_config("paper", self.settings), Team(self.device, available_cores())
-        first, precision = first_checkpoint(config, self.dataset)[0], quickest_precision(self.device)
-        plain, ours = (make(first.blueprint, config, team, precision) for make in (box_by_box_trainer, Trainer))
-        chunks, loaders = TrainingChunks.of(config, self.dataset, ENDLESS, 0), usual_loaders(team)
-        resident, batches = [chunks[0].to(self.device)], chunks.steps(0, loaders, pinned=not self.rehearsing)
-        next(batches)  # starts the loaders
-        for mode in ("eager", "compiled"):
-            print(f"batch {config.batch_size} at {config.image_size} px, {precision}, ours {mode}", flush=True)
-            if mode == "compiled":
-                ours.compile()
-            steps = {
-                "box by box, eager": lambda step: plain.step(resident, step, ENDLESS),
-                "ours": lambda step: ours.step(resident, step, ENDLESS),
-            }
-            seconds = medians_in_turns(steps, 15, warm_up=3)
-            show_speeds(seconds)
-            # Not in turns, which would give the loaders time; and the mean, once their queues have drained.
-            for step in range(2 * loaders):
-                ours.step(next(batches), step, ENDLESS)
-            start, count = time.perf_counter(), 4 * max(1, loaders)
-            for step in range(count):
-                ours.step(next(batches), step, ENDLESS)
-            real = (time.perf_counter() - start) / count
-            print(
-                f"real data through {loaders} loaders: {config.batch_size / real:.0f} images/s, "
-                f"{seconds['ours'] / real:.0%} of a batch that is already there",
-                flush=True,
-            )
+    def ranks(self) -> None:
+        """Two ranks on one GPU under gloo, and NCCL with a rank on each GPU, against one worker on the CPU."""
+        self._pytest("sharing_a_device or on_each_device")
+
+    def graphs(self) -> None:
+        """`scratch` as a long run has it, compiled and with CUDA graphs."""
+        self._steps(load_config("scratch", self.small), [by_stage(graphs=True)])
+
+    def compiled_ranks(self) -> None:
+        """Compiled stages under DDP on two ranks: with graphs and joined micro-batches, and with shared norms."""
+        self._pytest("generated_kernels")
+
+    def paper(self) -> None:
+        self._steps(load_config("paper", self.settings), [by_stage()])
+
+    def _pytest(self, names: str) -> None:
+        files = [f"tests/test_{name}.py" for name in ("distributed", "fast_paths", "inference")]
+        chosen = f"({names}) and {'not ' * self.rehearsing}cuda"
+        subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "", "-k", chosen, *files], check=True)
+
+    def _steps(self, given: Config, paths: list[FastPath]) -> None:
+        config, group = resolve(given, self.dataset), ProcessGroup(self.device, available_cores())
+        first = first_checkpoint(config, self.dataset)[0]
+        plain = lone_trainer(with_stock_layers(box_by_box(YoloFormer(first.blueprint))), config, group)
+        ours = lone_trainer(YoloFormer(first.blueprint), config, group)
+        batches, loaders = TrainingBatches.of(config, self.dataset, ENDLESS, 0, ours.share), usual_loaders(group)
+        loaded = batches.steps(0, loaders, pinned=not self.rehearsing)
+        resident = repeat([batch.to(self.device) for batch in next(loaded)])
+        print(f"batch {config.batch_size} at {config.image_size} px, {ours.dtype}; images a second", flush=True)
+
+        def show(name: str, trainer: Trainer, steps: Iterator[list[Batch]]) -> None:
+            count = 2 if self.rehearsing else max(20, 4 * loaders)
+            for _ in range(2):  # the first round warms up, and drains the loaders' queues
+                start = time.perf_counter()
+                *_, last = (trainer.step(next(steps), step, ENDLESS) for step in range(count))
+                last.result()
+            print(f"{name:50} {count * config.batch_size / (time.perf_counter() - start):6.0f}", flush=True)
+
+        show("box by box, eager", plain, resident)
+        show("ours, eager", ours, resident)
+        if not self.rehearsing:
+            estimate = Footprint.of(YoloFormer(first.blueprint), config, ours.dtype).of_images(config.batch_size)
+            torch.cuda.reset_peak_memory_stats()
+            torch.cuda.set_sync_debug_mode("error")
+            ours.step(next(loaded), 0, ENDLESS)
+            torch.cuda.set_sync_debug_mode("default")
+            print(f"no sync; {torch.cuda.max_memory_allocated() / 1e9:.1f} GB, estimated at {estimate / 1e9:.1f} GB")
+        start = time.perf_counter()
+        path, notes = adopt_fastest(ours, paths, next(resident)[0])
+        if not path:
+            sys.exit("\n".join(notes))
+        ours.load(first)
+        print(f"{path.name} proved itself in {time.perf_counter() - start:.0f} s")
+        show("ours, with it", ours, resident)
+        show(f"ours, with it, on real data through {loaders} loaders", ours, loaded)
 
 
 def passes(command: list[object], seconds: float) -> bool:
@@ -114,7 +144,8 @@ def passes(command: list[object], seconds: float) -> bool:
 
 
 def main() -> None:
-    deadline, parser = time.monotonic() + ALL_SECONDS, argparse.ArgumentParser(description=__doc__)
+    began, parser = time.monotonic(), argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--part", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -124,13 +155,13 @@ def main() -> None:
     if not arguments.rehearse and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA device. --rehearse runs the same code small on the CPU.")
     print("A rehearsal, whose figures mean nothing" if arguments.rehearse else torch.cuda.get_device_name())
-    failed = []
+    failed, deadline = [], began + (REHEARSAL_SECONDS if arguments.rehearse else ALL_SECONDS)
     with workspace() as folder:
         yoloformer("prepare", sample("voc-sample"), "--out", folder / "data", "--engine", "local")
-        for part, seconds in SECONDS.items():
+        for part in arguments.parts:
             print(f"\n== {part}", flush=True)
             command = [sys.executable, "-m", "benchmarks.gpu", *sys.argv[1:], "--part", part, folder]
-            if not passes(command, min(seconds, deadline - time.monotonic())):
+            if not passes(command, max(0, deadline - time.monotonic())):
                 failed.append(part)
     sys.exit(f"Failed or cut short: {', '.join(failed)}" if failed else 0)
 

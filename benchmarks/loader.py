@@ -16,9 +16,11 @@ import torch
 from benchmarks.common import sample, workspace, yoloformer
 from benchmarks.peer import write_yolo
 from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import TrainingChunks
+from yoloformer.data.loader import TrainingBatches
+from yoloformer.data.shares import deal
 from yoloformer.devices import keep_freed_memory
 from yoloformer.recipes import load_config
+from yoloformer.training.defaults import resolve
 
 SIZE, BATCH, IMAGES_PER_ROUND, ROUNDS = 512, 16, 160, 9
 COPIES = 10  # the peer keeps its last 128 decoded images, which would otherwise be the whole sample
@@ -47,20 +49,20 @@ def main() -> None:
         torch.set_num_threads(1)
         arguments = (write_for_the_peer(dataset, folder), SIZE, len(dataset.manifest.classes), BATCH)
         command = [sys.argv[1], Path(__file__).with_name("peer_loader.py"), *map(str, arguments)]
-        ours = {
-            name: TrainingChunks.of(load_config("scratch", {"image_size": SIZE, **settings}), dataset, 10**6, 0)
-            for name, settings in POLICIES.items()
-        }
+        ours = {}
+        for name, settings in POLICIES.items():
+            config = resolve(load_config("scratch", {"image_size": SIZE, "batch_size": BATCH, **settings}), dataset)
+            ours[name] = TrainingBatches.of(config, dataset, 10**6, 0, deal(config)[0])
         seconds: dict[str, list[float]] = {name: [] for name in ("Ultralytics", *ours)}
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
             assert peer.stdin and peer.stdout
             for turn in range(1 + ROUNDS):  # in turns, so that all meet the same machine; the first is a warm-up
                 print(IMAGES_PER_ROUND, file=peer.stdin, flush=True)
                 seconds["Ultralytics"].append(float(next(t for t in peer.stdout if t.startswith("seconds")).split()[1]))
-                for name, chunks in ours.items():
+                for name, batches in ours.items():
                     start = time.perf_counter()
                     for step in range(IMAGES_PER_ROUND // BATCH):
-                        chunks[turn * IMAGES_PER_ROUND + step]
+                        batches[turn * IMAGES_PER_ROUND + step]
                     seconds[name].append(time.perf_counter() - start)
     rates = {name: IMAGES_PER_ROUND / statistics.median(values[1:]) for name, values in seconds.items()}
     for name, rate in rates.items():

@@ -1,6 +1,7 @@
 """A training step of `nano` `sh` on the real loader, against the same network typed out box by box."""
 
-from unittest.mock import patch
+import copy
+from contextlib import ExitStack
 
 import cv2
 import torch
@@ -8,16 +9,19 @@ from torch import nn
 
 from benchmarks.common import medians_in_turns, sample, show_speeds, workspace, yoloformer
 from tests.box_by_box import box_by_box
-from yoloformer.config import Config
+from yoloformer.config import Config, ResolvedConfig
 from yoloformer.cores import available_cores
 from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import TrainingChunks
+from yoloformer.data.loader import TrainingBatches
+from yoloformer.data.shares import deal
 from yoloformer.devices import keep_freed_memory
 from yoloformer.model.mish import Mish
-from yoloformer.model.network import Blueprint, YoloFormer
-from yoloformer.training.planning import quickest_precision
+from yoloformer.model.network import YoloFormer
+from yoloformer.training.defaults import resolve
+from yoloformer.training.distributed import ProcessGroup
+from yoloformer.training.fast_paths import FUSED_NORMS
+from yoloformer.training.planning import choose_precision
 from yoloformer.training.start import first_checkpoint
-from yoloformer.training.team import Team
 from yoloformer.training.trainer import Trainer
 
 WARM_UP, STEPS = 2, 14
@@ -32,13 +36,8 @@ def with_stock_layers(network: YoloFormer) -> YoloFormer:
     return network
 
 
-def box_by_box_trainer(blueprint: Blueprint, config: Config, team: Team, precision: str, stock: bool = True) -> Trainer:
-    def build(blueprint: Blueprint) -> YoloFormer:
-        network = box_by_box(YoloFormer(blueprint))
-        return with_stock_layers(network) if stock else network
-
-    with patch("yoloformer.training.trainer.YoloFormer", build):
-        return Trainer(blueprint, config, team, precision)
+def lone_trainer(network: YoloFormer, config: ResolvedConfig, group: ProcessGroup) -> Trainer:
+    return Trainer(network, config, group, deal(config), choose_precision("auto", group))
 
 
 def main() -> None:
@@ -46,22 +45,22 @@ def main() -> None:
     keep_freed_memory()
     with workspace() as folder:
         yoloformer("prepare", sample("bccd"), "--out", folder / "data")
-        dataset, config = Dataset.open(folder / "data"), Config(image_size=320)
-        team = Team(torch.device("cpu"), available_cores())
-        precision = quickest_precision(team.device)
-        print(f"batch {config.batch_size} at {config.image_size} px, {precision}")
-        settings = (first_checkpoint(config, dataset)[0].blueprint, config, team, precision)
-        trainers = {
-            "box by box, stock layers": box_by_box_trainer(*settings),
-            "box by box, our layers, compiled": box_by_box_trainer(*settings, stock=False),
-            "fused, not compiled": Trainer(*settings),
-            "fused, compiled (the default)": Trainer(*settings),
+        dataset, group = Dataset.open(folder / "data"), ProcessGroup(torch.device("cpu"), available_cores())
+        config = resolve(Config(image_size=320), dataset)
+        print(f"batch {config.batch_size} at {config.image_size} px, {choose_precision('auto', group)}")
+        network = YoloFormer(first_checkpoint(config, dataset)[0].blueprint)
+        networks = {
+            "box by box, stock layers": with_stock_layers(box_by_box(network)),
+            "box by box, our layers, compiled": box_by_box(network),
+            "fused, not compiled": copy.deepcopy(network),
+            "fused, compiled (the default)": network,
         }
+        trainers = {name: lone_trainer(network, config, group) for name, network in networks.items()}
         for name, trainer in trainers.items():
             if ", compiled" in name:
-                trainer.compile()
-        chunks = TrainingChunks.of(config, dataset, 1000, blocks=0)
-        steps = {name: lambda step, t=t: t.step([chunks[step]], step, 1000) for name, t in trainers.items()}
+                FUSED_NORMS.apply(trainer, ExitStack(), [])
+        batches = TrainingBatches.of(config, dataset, 1000, 0, deal(config)[0])
+        steps = {name: lambda step, t=t: t.step([batches[step]], step, 1000) for name, t in trainers.items()}
         show_speeds(medians_in_turns(steps, STEPS, WARM_UP))
 
 

@@ -31,14 +31,17 @@ class Follower:
             self.first = time.monotonic(), beat
             workers = f"{beat.workers} {beat.device} worker" + "s" * (beat.workers > 1)
             epochs = beat.total_steps / beat.steps_per_epoch
-            say(f"Training {beat.total_steps:,} steps ({epochs:.4g} epochs) on {workers}, in {beat.precision}.")
+            steps = f"{beat.total_steps:,} steps of {self.job.config.batch_size} images ({epochs:.4g} epochs)"
+            say(f"Training {steps} on {workers}, in {beat.precision}{', compiled' * beat.compile}.")
+            for note in beat.notes:
+                say(f"Note: {note}")
         key = f"{self.job.config.validation.split}/mAP50"
         for row in rows:
             if key in row and row["step"] > self.scored_until:
                 self.scored_until = row["step"]
                 say(f"epoch {row['epoch']:.4g}  {key.replace('/', ' ')} {row[key]:.4f}")
         if beat.step == self.last_step:
-            self._mention_silence(f"Still at step {beat.step:,}: validating, saving, or waiting for workers.")
+            self._mention_silence(f"Still at step {beat.step:,}: validating, or waiting for workers or the store.")
             return
         self.last_step, self.moved_at = beat.step, time.monotonic()
         text = f"epoch {beat.step / beat.steps_per_epoch:.1f}  step {beat.step:,}/{beat.total_steps:,}"

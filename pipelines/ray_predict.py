@@ -48,6 +48,16 @@ class Scorer:
 
         return Detector.load(self.model, device, self.image_size)
 
+    def usable_device(self) -> str:
+        """What to ask the cluster for. A damaged model gets one message here, and not a traceback from each actor."""
+        from yoloformer.inference.backends import can_use_cuda
+
+        if can_use_cuda(self.model):
+            self.load("cpu")  # the driver's own node often has no GPU
+            return self.device
+        self.load(self.device)
+        return "cpu"
+
 
 class ModelActor:
     def __init__(self, scorer: Scorer, gpu: bool) -> None:
@@ -72,9 +82,9 @@ def predict_on_ray(
     results, staging = out / "detections", out / f".detections-{uuid.uuid4().hex}"
     if results.is_file() or any(not PART_NAME.fullmatch(entry.base_name) for entry in results.entries()):
         raise UserError(f"{results} is not from `predict`, and would be replaced. Give another --out.")
-    scorer.load("cpu")  # a damaged model gets one message here, and not a traceback from each actor
+    device = scorer.usable_device()
     with cluster.connected(least_cpus=workers or 1):
-        gpu = capacity.worker_request(Placement.model_validate({"device": scorer.device})).gpu
+        gpu = capacity.worker_request(Placement.model_validate({"device": device})).gpu
         request = capacity.Request((workers or 1,) * 2, CPUS_PER_ACTOR[gpu], gpu)
         capacity.require_room(request)
         (staging / "probe").write_bytes(b"")

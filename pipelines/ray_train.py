@@ -6,6 +6,7 @@ import tempfile
 import textwrap
 import threading
 import uuid
+from contextlib import suppress
 from multiprocessing.pool import AsyncResult, ThreadPool
 
 import ray
@@ -23,8 +24,8 @@ from yoloformer.errors import UserError
 from yoloformer.terminal import say
 from yoloformer.training import loop
 from yoloformer.training.checkpoints import Checkpoints
+from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.run import Heartbeat, Job, Result
-from yoloformer.training.team import Team
 
 RETRIES_WITHOUT_PROGRESS = 3
 GROWTH_CHECK_SECONDS = 5
@@ -65,17 +66,24 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
 def _stop_once_more_fit(job: Job, request: Request, workers: int, fitting: AsyncResult) -> bool:
     """Returns when the workers have ended, with whether they were told to save and make way for more."""
     # Any sooner, and these reservations could take the workers' own places.
-    while not fitting.ready() and not ((beat := job.run.read(Heartbeat)) and beat.launch == job.launch):
+    while not fitting.ready() and not _has_begun(job):
         fitting.wait(1)
     with reserving(request, [1] * (request.workers[1] - workers)) as granted:
         seen = 0
         while not fitting.ready():
             before, seen = seen, granted()
             if seen and seen == before:  # nodes often come several at a time
-                job.run.tell_workers(job.launch, stop=True)
-                fitting.wait()
-                return True
+                with suppress(OSError):  # the store is away, and the next round asks again
+                    job.run.tell_workers(job.launch, stop=True)
+                    fitting.wait()
+                    return True
             fitting.wait(GROWTH_CHECK_SECONDS)
+    return False
+
+
+def _has_begun(job: Job) -> bool:
+    with suppress(OSError):
+        return (beat := job.run.read(Heartbeat)) is not None and beat.launch == job.launch
     return False
 
 
@@ -98,7 +106,7 @@ def _work(job: Job, request: Request) -> None:
     neighbours = ray.train.get_context().get_local_world_size()
     cores = job.placement.threads or max(1, min(request.cpus, available_cores() // neighbours))
     try:
-        loop.train(job, Team.of_process_group(get_device(), cores))
+        loop.train(job, ProcessGroup.default(get_device(), cores))
     except OSError as error:
         if error.errno == errno.ENOSPC:
             raise UserError(f"{error}. Free some space, and run the same command again.") from None

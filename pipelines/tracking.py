@@ -82,9 +82,14 @@ class Mirror(TrackedFolder):
         origin = {"dataset": launch.dataset, "dataset.fingerprint": launch.fingerprint, "code.version": launch.code}
         placement = {f"placement.{field}": value for field, value in launch.placement.flattened().items()}
         super().__init__(run, uri, name or run.location.name, origin | placement | (tags or {}))
-        settings = run.config().flattened()
-        self.client.log_batch(self.run_id, params=[Param(field, str(value)) for field, value in settings.items()])
-        self.rows_sent = int(self.client.get_run(self.run_id).data.tags.get(ROWS_TAG, 0))
+        mirrored = self.client.get_run(self.run_id).data
+        params = [
+            Param(field, "none" if value is None else str(value))
+            for field, value in run.config().flattened().items()
+            if field not in mirrored.params  # MLflow refuses another value, even for one that it was sent as unset
+        ]
+        self.client.log_batch(self.run_id, params=params)
+        self.rows_sent = int(mirrored.tags.get(ROWS_TAG, 0))
 
     def send_metrics(self) -> None:
         """A resumed run makes the rows after its checkpoint again, and those that were sent stand."""

@@ -12,11 +12,11 @@ from pipelines.tracker import Tracker, tracking_uri
 from yoloformer.config import Config, Placement
 from yoloformer.cores import available_cores
 from yoloformer.data.dataset import Dataset
-from yoloformer.errors import UserError, without_credentials
+from yoloformer.errors import without_credentials
 from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import say, short
 from yoloformer.training import requirements
-from yoloformer.training.run import Job, Launch, Plan, Result, Run
+from yoloformer.training.run import Job, Plan, Result, Run
 
 
 def check(config: Config, placement: Placement, out: Location) -> None:
@@ -47,33 +47,35 @@ def train(
     check(config, placement, out)
     requirements.check_dataset(config, dataset)
     dataset.check_shards()
-    run.require_same(config, dataset)
+    run.require_same(config, dataset, placement.workers[1])
     if (result := run.read(Result)) and result.status in ("finished", "diverged"):
         say(f"{short(out)} has already {result.status}.")
         return result
+    requirements.check_settings(run.resolve(config, dataset, placement.workers[1]), placement)
     with ExitStack() as stack:
         tracker = Tracker(run, tracking_uri(out)) if placement.mlflow else None
         if tracker:
             stack.callback(tracker.close)
         work = _engine(placement, stack)
-        launch, first_step = _begin(run, config, dataset, placement)
+        from yoloformer.training.start import begin_run  # PyTorch takes seconds to import, so mistakes come first
+
+        job, first_step = begin_run(run, config, dataset, placement, started)
         if plan and run.read(Plan) is None:
             run.write(plan)
         if tracker:
             tracker.start()
             if config.minutes:
                 tracker.wait_until_quiet()
-        job = Job(config.suited_to(dataset.size("train")), placement, dataset, run, launch.id, started)
         try:
-            with _stopping(run, launch, stop), following(job, first_step):
+            with _stopping(job, stop), following(job, first_step):
                 work(job, stop)
         except Exception as error:
-            if run.owned_by(launch.id):
-                run.write(Result(status="failed", launch=launch.id, message=without_credentials(str(error))))
+            if run.owned_by(job.launch):
+                run.write(Result(status="failed", launch=job.launch, message=without_credentials(str(error))))
             raise
-    if not run.owned_by(launch.id):
-        return Result(status="interrupted", launch=launch.id, message=f"A newer launch has taken over {short(out)}.")
-    return run.read(Result) or Result(status="interrupted", launch=launch.id)
+    if not run.owned_by(job.launch):
+        return Result(status="interrupted", launch=job.launch, message=f"A newer launch has taken over {short(out)}.")
+    return run.read(Result) or Result(status="interrupted", launch=job.launch)
 
 
 def _engine(placement: Placement, stack: ExitStack) -> Callable[[Job, threading.Event], None]:
@@ -85,35 +87,17 @@ def _engine(placement: Placement, stack: ExitStack) -> Callable[[Job, threading.
         request = capacity.worker_request(placement)
         capacity.require_room(request)
         return lambda job, stop: ray_train.train_on_ray(job, request, stop)
-    from yoloformer.devices import find_device
+    from yoloformer.devices import find_device, require_trainable
     from yoloformer.training import loop
-    from yoloformer.training.team import Team
+    from yoloformer.training.distributed import ProcessGroup
 
-    team = Team(find_device(placement.device), placement.threads or available_cores())
-    return lambda job, stop: loop.train(job, team, stop.is_set)
-
-
-def _begin(run: Run, config: Config, dataset: Dataset, placement: Placement) -> tuple[Launch, int]:
-    """Claims the run, and makes sure that it has a checkpoint. Returns that checkpoint's step too."""
-    from yoloformer.training.checkpoints import Checkpoints
-    from yoloformer.training.start import first_checkpoint
-
-    checkpoints = Checkpoints(run.location)
-    if not run.is_stillborn and (latest := checkpoints.latest()):
-        say(f"Resuming {short(run.location)} from step {latest.progress.step:,}.")
-        return run.claim(config, dataset, placement), latest.progress.step
-    if any(checkpoints.steps()):
-        raise UserError(f"Every checkpoint in {checkpoints.folder} is damaged. Restore one, or choose another --out.")
-    first, notes = first_checkpoint(config, dataset)  # before the claim: a failed download leaves no folder behind
-    for note in notes:
-        say(note)
-    launch = run.claim(config, dataset, placement)
-    checkpoints.save(first)
-    return launch, 0
+    require_trainable(device := find_device(placement.device))
+    group = ProcessGroup(device, placement.threads or available_cores())
+    return lambda job, stop: loop.train(job, group, stop.is_set)
 
 
 @contextmanager
-def _stopping(run: Run, launch: Launch, stop: threading.Event) -> Iterator[None]:
+def _stopping(job: Job, stop: threading.Event) -> Iterator[None]:
     """The first Ctrl-C or SIGTERM asks the workers to save and stop. A second one does not wait for them."""
     ended = threading.Event()
 
@@ -126,7 +110,7 @@ def _stopping(run: Run, launch: Launch, stop: threading.Event) -> Iterator[None]
         while not ended.wait(0.2):
             with suppress(OSError):
                 if stop.is_set():
-                    run.tell_workers(launch.id, stop=True)
+                    job.run.tell_workers(job.launch, stop=True)
                     return
 
     messenger = threading.Thread(target=tell_the_workers, daemon=True)

@@ -67,7 +67,7 @@ def running(*command, log, env=None, **options):
 
 @contextmanager
 def s3_server(folder):
-    """Yields the environment that reaches the bucket `bucket`."""
+    """Yields the server's process, and the environment that reaches the bucket `bucket`."""
     key, secret = "tester", secrets.token_hex(16)
     identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -88,13 +88,16 @@ def s3_server(folder):
             allow_bucket_creation=True,
         )
         store.create_dir("bucket")
-        yield {
-            "AWS_ACCESS_KEY_ID": key,
-            "AWS_SECRET_ACCESS_KEY": secret,
-            "AWS_ENDPOINT_URL": endpoint,
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-        }
+        yield (
+            weed,
+            {
+                "AWS_ACCESS_KEY_ID": key,
+                "AWS_SECRET_ACCESS_KEY": secret,
+                "AWS_ENDPOINT_URL": endpoint,
+                "AWS_DEFAULT_REGION": "us-east-1",
+                "AWS_EC2_METADATA_DISABLED": "true",
+            },
+        )
 
 
 @contextmanager

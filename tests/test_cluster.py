@@ -25,13 +25,14 @@ ROUNDING = {"rtol": 1e-5, "atol": 1e-6}
 @pytest.fixture(scope="module")
 def services(tmp_path_factory):
     with (
-        s3_server(tmp_path_factory.mktemp("s3")) as s3,
+        s3_server(tmp_path_factory.mktemp("s3")) as (weed, s3),
         mlflow_server(store := tmp_path_factory.mktemp("mlflow")) as (server, tracking),
         pytest.MonkeyPatch.context() as patch,
     ):
         for name, value in (s3 | tracking).items():
             patch.setenv(name, value)
         yield {
+            "s3": weed,
             "mlflow": server,
             "store": store,
             "secrets": [s3["AWS_SECRET_ACCESS_KEY"], tracking["MLFLOW_TRACKING_PASSWORD"]],
@@ -136,6 +137,20 @@ def test_an_mlflow_outage_stalls_nothing_and_its_metrics_arrive_later(services, 
     (run,) = mlflow_runs("outage")
     assert run.info.status == "FINISHED"
     assert [point.value for point in MlflowClient().get_metric_history(run.info.run_id, "loss")] == losses(out)
+
+
+@pytest.mark.slow
+def test_a_job_trains_on_through_a_minute_without_its_store(services, cluster, shapes, unbroken):
+    out = "s3://bucket/runs/outage"
+    job = cluster.yoloformer("train", shapes.location, "--out", out, *EXACT, "--workers", 2)
+    wait_for(lambda: saved_step(out) > 0, job)
+    services["s3"].suspend()
+    try:
+        time.sleep(60)
+    finally:
+        services["s3"].resume()
+    assert "was lost" not in output_of(job) and run_at(out).read(Result).status == "finished"
+    assert_same_tensors(out, unbroken, **ROUNDING)
 
 
 @pytest.mark.slow

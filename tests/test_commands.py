@@ -45,8 +45,9 @@ def test_each_commands_help_is_light_and_a_users_own_pipelines_is_no_obstacle(co
         (["--model.size", "huge"], ["--model.size", "nano"]),
         (["--image-size", 100], ["--image-size", "32"]),
         (["--epochs", 2, "--minutes", 1], ["not both"]),
-        (["--norm-batch", 5], ["must divide"]),
-        (["--workers", 17], ["17 workers", "--batch-size"]),
+        (["--batch-size", 16, "--norm-batch", 5], ["must divide"]),
+        (["--norm-batch", "some"], ["--norm-batch cannot be"]),
+        (["--batch-size", 16, "--workers", 17], ["17 workers", "--batch-size"]),
         (["--workers", "3:2"], ["MIN"]),
         (["--recipe", "papers"], ["papers", "finetune"]),
         (["--init", "nowhere"], ["--init", "nowhere"]),
@@ -107,6 +108,7 @@ class TestAfterTraining:
         (run,) = client.search_runs([client.get_experiment_by_name("yoloformer").experiment_id])
         assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
         assert (run.data.params["model.attention"], run.data.params["epochs"]) == ("sh", "40")
+        assert run.data.params["norm_batch"] == "6" and "None" not in run.data.params.values()
         assert run.data.tags["dataset.fingerprint"] == shapes.manifest.fingerprint and run.data.tags["code.version"]
         assert run.data.metrics["test/mAP50"] == result.scores["test"]["voc"]
         assert {"images_per_second", "data_wait_seconds", "test/AP50/circle"} <= set(run.data.metrics)

@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
+import ray
 from files import write
 from servers import ROOT
 from test_inference import assert_same_detections
 
+from pipelines import cluster
 from yoloformer import Detector, UserError
 from yoloformer.__main__ import main
 from yoloformer.export import check
@@ -50,6 +53,18 @@ def test_eval_takes_each_export(trained, exported, shapes, cli, name, within):
     command = ("eval", shapes.location, "--split", "train", "--json", "--model")
     ours, theirs = (cli(*command, model).json["voc"] for model in (trained, exported / name))
     assert ours > 0.1 and theirs == pytest.approx(ours, abs=within)
+
+
+def test_ray_predict_leaves_the_gpus_alone_for_an_export_that_cannot_use_them(
+    exported, shapes, tmp_path, cli, monkeypatch
+):
+    monkeypatch.setattr(ray, "init", partial(ray.init, num_gpus=1))
+    with cluster.connected():
+        assert ray.cluster_resources()["GPU"] == 1
+        for name in ("nms.onnx", "float"):
+            command = ("predict", exported / name, shapes.location, "--out", tmp_path / name, "--engine", "ray")
+            assert "in 5 images" in cli(*command).out
+            assert cli(*command, "--device", "cuda").refused("--device cpu")
 
 
 def test_the_graph_has_no_norm_and_no_path_and_fewer_bits_make_a_smaller_file(exported):

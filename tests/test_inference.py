@@ -4,6 +4,8 @@ import base64
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 
 import cv2
 import numpy as np
@@ -18,10 +20,14 @@ from test_model import network
 from test_training import run_at
 
 from yoloformer import Detector, UserError
+from yoloformer.evaluation.scoring import detect_rows
+from yoloformer.evaluation.voc import match, score_matches
 from yoloformer.images import decode_stored
 from yoloformer.inference.attention_maps import attention_blocks
+from yoloformer.inference.backends import GPU_BATCH, ReplayingBackend, TorchBackend
 from yoloformer.inference.folding import fold_norms
 from yoloformer.inference.video import read_video, writing_video
+from yoloformer.model.weights import load_network
 from yoloformer.storage import Location
 from yoloformer.training.run import Result
 
@@ -59,6 +65,51 @@ def test_cuda_finds_what_the_cpu_finds_alone_and_in_a_batch(trained, photos):
         assert all(np.abs(expected.boxes - box).max(1).min() < 1 for box in found.boxes)
         assert len(found) >= (expected.scores > 0.27).sum()
     assert len(gpu.attention_maps(photos[0])) == len(cpu.attention_maps(photos[0]))
+
+
+class StandInForCuda:
+    """Records and replays as CUDA does, on a CPU, and notes the device of each stream that it records on."""
+
+    def __init__(self, monkeypatch, network):
+        self.streams, self.stale = [], False
+        monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
+        monkeypatch.setattr(torch.cuda, "Stream", lambda device: device)
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: self)
+        monkeypatch.setattr(torch.cuda, "graph", partial(self.record, network))
+
+    def record(self, network, graph, stream=None, **_):
+        self.streams.append(stream)
+        return network.register_forward_hook(lambda *call: setattr(self, "call", call))
+
+    def replay(self):
+        network, inputs, outputs = self.call
+        if not self.stale:
+            torch._foreach_copy_(list(outputs), list(network(*inputs)))
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_graph_is_recorded_on_its_own_devices_stream_and_used_only_if_it_is_right(
+    detector, photos, monkeypatch, recwarn, stale
+):
+    cuda, backend = StandInForCuda(monkeypatch, detector.backend.network), ReplayingBackend(detector.backend.network)
+    cuda.stale = stale
+    for photo in photos[:2]:
+        assert Detector(backend)(photo, 0.05).as_json() == detector(photo, 0.05).as_json()
+    assert cuda.streams == [backend.device]
+    assert any("CUDA graphs are off" in str(warning.message) for warning in recwarn) == stale
+
+
+def test_scoring_as_on_a_gpu_prefetches_in_order_and_in_mixed_precision(trained, shapes, detector):
+    rows, mixed = list(shapes.rows("train")), TorchBackend(load_network(Location.of(trained)), torch.bfloat16)
+    mixed.batch_size, read, dtypes = GPU_BATCH, [], set()
+    mixed.network.backbone.stem.conv.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
+    ahead = detect_rows(Detector(mixed), (read.append(row) or row for row in rows * 3), shapes.manifest)
+    pairs = [next(ahead)]
+    assert len(read) == 2 * GPU_BATCH and dtypes == {torch.bfloat16}
+    pairs, exact = [*pairs, *ahead], list(detect_rows(detector, rows * 3, shapes.manifest))
+    assert [truth.boxes.tolist() for truth, _ in pairs] == [truth.boxes.tolist() for truth, _ in exact]
+    scores = [score_matches([match(*pair) for pair in one], shapes.manifest.classes).voc for one in (pairs, exact)]
+    assert scores[0] == pytest.approx(scores[1], abs=0.03) and scores[1] > 0.2
 
 
 def test_every_form_of_an_image_gives_the_same_detections(detector, photos):

@@ -19,7 +19,8 @@ def watch():
     while not ended.wait(0.5):
         for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
             with suppress(psutil.Error):
-                addresses.update((process.name(), c.laddr.ip) for c in process.net_connections() if c.status == "LISTEN")
+                listening = [c for c in process.net_connections() if c.status == "LISTEN"]
+                addresses.update((process.name(), c.laddr.ip) for c in listening)
 watcher = threading.Thread(target=watch)
 watcher.start()
 code = main(sys.argv[1:])

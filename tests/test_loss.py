@@ -73,8 +73,11 @@ def test_the_loss_is_the_formula_of_the_method(model):
         torch.nn.functional.binary_cross_entropy_with_logits(classes[rows], smoothed, reduction="sum"),
     ]
     sums = detection_loss(predictions, wanted, model.head.anchors, SIZE, config)
-    torch.testing.assert_close(sums.losses, torch.stack(expected))
-    assert sums.positives == 2
+    torch.testing.assert_close(sums.losses.sum(0), torch.stack(expected))
+    assert sums.positives.tolist() == [1, 1]
+    assert sums.losses[1, 0].item() == pytest.approx(
+        ops.generalized_box_iou_loss(boxes[rows[1]], wanted.boxes[1]).item()
+    )
 
 
 def test_a_crowd_is_never_background(model):

@@ -14,7 +14,8 @@ from conftest import build
 from files import CAT, TINY, write, write_voc
 from mlflow import MlflowClient
 from servers import ROOT, kill_tree, wait_for
-from test_training import launch, losses, run_at, trainer_and_chunks
+from test_training import launch, losses, run_at
+from trainers import trainer_and_batches
 
 from tune.definition import Design
 from tune.record import plan_sweep, read_sweep
@@ -22,6 +23,7 @@ from yoloformer.__main__ import main
 from yoloformer.model.weights import read_weights
 from yoloformer.recipes import load_config
 from yoloformer.storage import Location
+from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Launch, Plan, Result
 
 QUICK = (*TINY, "--epochs", 2, "--threads", 1)
@@ -84,7 +86,7 @@ def test_named_sweeps_run_every_first_seed_first(shapes, tmp_path, name, overrid
 
 def test_row_7_is_the_paper_recipe(shapes, tmp_path):
     sweep, _ = plan_sweep(Design.read("table1", None, {}), shapes, None, Location.of(tmp_path))
-    assert sweep.arms["7 sh 512 RandAugment"].config == load_config("paper")
+    assert sweep.arms["7 sh 512 RandAugment"].config.flattened() == resolve(load_config("paper"), shapes).flattened()
 
 
 @pytest.mark.parametrize(
@@ -105,6 +107,14 @@ def test_row_7_is_the_paper_recipe(shapes, tmp_path):
 def test_a_mistake_in_the_file_is_refused_before_any_work(shapes, tmp_path, cli, text, words):
     assert cli("sweep", write(tmp_path / "s.yaml", text), shapes.location, "--out", tmp_path / "out").refused(*words)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_sweep_keeps_the_batch_of_its_first_launch(shapes, tmp_path):
+    out, design = Location.of(tmp_path / "out"), Design.read("attention", None, {})
+    first, _ = plan_sweep(design, shapes, 1, out, workers=16)
+    run_at(out).write(first)
+    _, trials = plan_sweep(design, shapes, 2, out, workers=1)
+    assert {trial.config.batch_size for trial in trials} == {32} and len(trials) == 10
 
 
 def test_a_dry_run_shows_trials_and_resources_and_writes_nothing(shapes, tmp_path, cli):
@@ -254,11 +264,13 @@ def test_every_value_of_the_named_sweeps_changes_what_a_step_learns(shapes, name
     arms = [{field: value} for field, span in design.space.items() for value in span.extremes] or design.arms().values()
     changes = {item for settings in arms for item in settings.items() if item[0] not in ("published", "image_size")}
     for field in {field for field, _ in changes}:
-        values = {load_config("scratch").flattened()[field]} | {value for other, value in changes if other == field}
+        values = {resolve(load_config("scratch"), shapes).flattened()[field]} | {
+            value for other, value in changes if other == field
+        }
         learned = set()
         for value in values:
-            trainer, chunks = trainer_and_chunks(shapes, **{"model.attention": "mb", field: value})
+            trainer, batches = trainer_and_batches(shapes, **{"model.attention": "mb", field: value})
             for step in (50, 51):  # the branches start at zero, so the gates show only in the second step
-                trainer.step([chunks[step]], step, 100)
+                trainer.step([batches[step]], step, 100)
             learned.add(sum(parameter.double().sum().item() for parameter in trainer.network.parameters()))
         assert len(learned) == len(values), field

@@ -1,12 +1,15 @@
 """The loop, through the command line and in this process."""
 
+import copy
 import errno
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
@@ -18,17 +21,18 @@ from conftest import build
 from files import CAT, TINY, write, write_voc
 from servers import wait_for
 from test_model import network
+from trainers import sized
 
-from yoloformer.data.loader import TrainingChunks
+from yoloformer.data.loader import TrainingBatches
+from yoloformer.data.shares import deal
 from yoloformer.model.weights import read_weights
 from yoloformer.recipes import load_config
 from yoloformer.storage import Location
+from yoloformer.training import background, memory
 from yoloformer.training.checkpoints import Checkpoints
-from yoloformer.training.muon import orthogonalized
-from yoloformer.training.optimizers import rate_factor
+from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Heartbeat, Plan, Result, Run
 from yoloformer.training.start import first_checkpoint
-from yoloformer.training.team import Team
 from yoloformer.training.trainer import Trainer
 
 NOISY = ("--model.attention", "mb", "--regularizer.shake-shake", "--regularizer.dropblock", "--norm-batch", 3)
@@ -55,14 +59,6 @@ def launch(*arguments, **options):
 
 def saved_step(path):
     return max(Checkpoints(Location.of(path)).steps(), default=-1)
-
-
-def trainer_and_chunks(dataset, device="cpu", precision="float32", **overrides):
-    config = load_config("scratch", {"image_size": 64, "batch_size": 4, **overrides})
-    first, _ = first_checkpoint(config, dataset)
-    trainer = Trainer(first.blueprint, config, Team(torch.device(device), 1), precision)
-    trainer.load_state(first.state)
-    return trainer, TrainingChunks.of(config, dataset, 100, trainer.network.backbone.block_count)
 
 
 @pytest.mark.parametrize(
@@ -103,51 +99,19 @@ def test_finetune_starts_from_the_backbones_file_and_predicts_without_it(shapes,
     ("images", "given", "rate"), [(999, None, 0.3), (1000, None, 0), (999, 0, 0), (1000, 0.5, 0.5)]
 )
 def test_a_backbones_channels_are_dropped_when_images_are_few(shapes, images, given, rate):
-    config = load_config("finetune", {"image_size": 64, "regularizer.feature_dropout": given}).suited_to(images)
-    chunk, seen = TrainingChunks.of(config, shapes, 1, 3)[0], []
+    config = resolve(
+        load_config("finetune", {"image_size": 64, "regularizer.feature_dropout": given}), sized(shapes, images)
+    )
+    batch, seen = TrainingBatches.of(config, shapes, 1, 3, deal(config)[0])[0], []
     model = network(backbone="resnet50")
     for projection in model.backbone.projections:
         projection.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with torch.no_grad():
-        model(chunk.images), model(chunk.images, chunk.noise)
+        model(batch.images), model(batch.images, batch.noise)
     for whole, dropped, share in zip(seen[:3], seen[3:], (0, rate, rate), strict=True):
         factors = (dropped / whole)[whole > 0]
         assert (factors == 0).float().mean() == pytest.approx(share, abs=0.03)
         assert factors.mean() == pytest.approx(1, abs=0.06)
-
-
-def test_the_papers_schedule():
-    rates = np.array([rate_factor(step, 2250, load_config("paper").optimizer.warmup) for step in range(2250)])
-    np.testing.assert_allclose(rates[[0, 100, 200, 1225, 2249]], [0, 0.5, 1, 0.5, 0], atol=0.005)
-
-
-@pytest.mark.parametrize("shape", [(2, 16, 72), (2, 64, 8)])
-def test_muon_evens_out_singular_values(shape):
-    torch.manual_seed(0)
-    values = torch.linalg.svdvals(orthogonalized(torch.randn(shape) * torch.linspace(0.2, 5, shape[2])))
-    assert values.min() > 0.6 and values.max() < 1.25
-
-
-def test_l2_touches_kernels_only(shapes):
-    moved = []
-    for l2 in (0, 0.5):
-        trainer, chunks = trainer_and_chunks(shapes, **{"optimizer.name": "sgd", "regularizer.l2": l2})
-        trainer.step([chunks[0]], 50, 100)
-        moved.append(dict(trainer.network.named_parameters()))
-    for name, value in moved[0].items():
-        assert torch.equal(value, moved[1][name]) == (value.ndim < 4 or "mlp_out" in name), name
-
-
-def test_a_step_that_is_not_finite_changes_nothing(shapes):
-    trainer, chunks = trainer_and_chunks(shapes)
-    trainer.step([chunks[0]], 0, 100)
-    before = {group: {name: t.clone() for name, t in state.items()} for group, state in trainer.state().items()}
-    hook = trainer.network.backbone.stem.register_forward_hook(lambda *arguments: arguments[2] * torch.inf)
-    assert not trainer.step([chunks[1]], 1, 100).finite
-    hook.remove()
-    for group, state in trainer.state().items():
-        assert all(torch.equal(t, before[group][name]) for name, t in state.items() if t.is_floating_point())
-    assert trainer.step([chunks[2]], 2, 100).finite
 
 
 def test_a_diverged_run_stops_with_its_cause(shapes, tmp_path, cli):
@@ -161,9 +125,46 @@ def test_a_diverged_run_stops_with_its_cause(shapes, tmp_path, cli):
 def test_running_out_of_memory_names_the_setting_and_frees_the_folder(shapes, tmp_path, cli, monkeypatch):
     command = ("train", shapes.location, "--out", tmp_path, *TINY, "--epochs", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "_losses", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+        patch.setattr(Trainer, "_loss", lambda *_: torch.empty(2**60, dtype=torch.uint8))
         assert cli(*command).refused("Out of memory", "--norm-batch 3")
     assert cli(*command, "--norm-batch", 3).code == 0
+
+
+def test_a_micro_batch_that_cannot_fit_is_refused_before_any_step_with_one_that_would(
+    shapes, tmp_path, cli, monkeypatch
+):
+    command = (
+        "train",
+        shapes.location,
+        "--out",
+        tmp_path,
+        *TINY,
+        "--image-size",
+        256,
+        "--batch-size",
+        12,
+        "--epochs",
+        1,
+    )
+    monkeypatch.setattr(memory, "device_memory", lambda _: 250e6)
+    with monkeypatch.context() as patch:
+        patch.delattr(Trainer, "step")
+        assert cli(*command, "--precision", "float32").refused(
+            "12 images of 256 px", "--norm-batch 4,", "--workers 3 or more"
+        )
+    assert cli(*command, "--precision", "float32", "--norm-batch", 6).refused("--norm-batch 4,")
+    assert cli(*command, "--precision", "float32", "--norm-batch", 4).code == 0
+
+
+def test_loaders_are_cut_to_what_shared_memory_holds(shapes, tmp_path, cli, monkeypatch):
+    usage = shutil.disk_usage
+
+    def small(path):
+        return usage(path)._replace(free=500_000) if path == memory.SHARED_MEMORY else usage(path)
+
+    monkeypatch.setattr(shutil, "disk_usage", small)
+    outcome = cli("train", shapes.location, "--out", tmp_path, *TINY, "--epochs", 1, "--loaders", 3)
+    assert outcome.code == 0 and "room for 1 of a worker's 3 loaders" in outcome.out
 
 
 def test_one_image_of_one_class_trains_straight_from_its_folder(tmp_path, cli):
@@ -225,10 +226,10 @@ class TestResume:
             time.sleep(rng.uniform(0, 0.2))
             process.kill()
             assert process.wait() == -signal.SIGKILL
-            # No more is lost than the step in hand and one checkpoint interval.
+            # Two checkpoint intervals are lost at most, if the last save was not yet whole; and the steps in hand.
             rows, saved = run_at(tmp_path).metrics(), Checkpoints(Location.of(tmp_path)).latest().progress.step
-            unsaved = [row["time"] for row in rows if row["step"] > saved]
-            assert len(unsaved) < 3 or unsaved[-2] - unsaved[0] < 0.005 * 60
+            unsaved = [row["time"] for row in rows if row["step"] > saved and "loss" in row]
+            assert len(unsaved) < 6 or unsaved[-5] - unsaved[0] < 2 * 0.005 * 60
         assert "Resuming" in cli(*command).out
         self.assert_same_run(tmp_path, unbroken)
 
@@ -259,6 +260,50 @@ class TestResume:
         assert f"from step {earlier}." in cli(*command).out and earlier < step
         self.assert_same_run(tmp_path, unbroken)
 
+    def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_change_it(self, command, tmp_path, cli, monkeypatch):
+        save, saved = Checkpoints.save, []
+
+        def slow_save(checkpoints, checkpoint):
+            if (step := checkpoint.progress.step) and not saved:
+                saved.append(copy.deepcopy(checkpoint))
+                wait_for(lambda: len(losses(tmp_path)) >= step + 5, seconds=60)
+                torch.testing.assert_close(checkpoint.state, saved[0].state, rtol=0, atol=0)
+                assert checkpoint.progress == saved[0].progress
+            save(checkpoints, checkpoint)
+
+        monkeypatch.setattr(Checkpoints, "save", slow_save)
+        assert cli(*command, "--epochs", 3).code == 0 and saved
+
+    def test_a_store_that_is_away_for_a_while_ends_nothing(self, unbroken, command, tmp_path, cli, monkeypatch):
+        away, refused, step = threading.Event(), [], Trainer.step
+
+        def unless_away(method):
+            def call(location, *arguments):
+                if away.is_set():
+                    refused.append(threading.current_thread())
+                    raise OSError("Connection refused")
+                return method(location, *arguments)
+
+            return call
+
+        def stepping(trainer, batches, number, *rest):
+            away.set() if 2 <= number < 22 else away.clear()  # through checkpoints, and the first validations
+            return step(trainer, batches, number, *rest)
+
+        for name in ("read_bytes", "staged", "entries", "info"):
+            monkeypatch.setattr(Location, name, unless_away(getattr(Location, name)))
+        monkeypatch.setattr(Trainer, "step", stepping)
+        assert cli(*command).code == 0 and refused and threading.main_thread() not in refused
+        self.assert_same_run(tmp_path, unbroken)
+
+    def test_a_store_that_stays_away_ends_the_run_with_its_error(self, command, cli, monkeypatch):
+        def refuse(*_):
+            raise PermissionError("The token has expired")
+
+        monkeypatch.setattr(background, "PATIENCE_SECONDS", 1)
+        monkeypatch.setattr(Run, "write_metrics", refuse)
+        assert cli(*command).refused("The token has expired")
+
     def test_the_newer_of_two_launches_takes_over(self, unbroken, command, tmp_path, cli):
         older = launch(*command)
         wait_for(lambda: run_at(tmp_path).read(Heartbeat), older)
@@ -280,28 +325,3 @@ class TestResume:
         write_voc(tmp_path / "s", "a")
         other = build(tmp_path / "s", tmp_path / "d")
         assert cli("train", other.location, "--out", unbroken, *RESUMABLE).refused("its data", other.location)
-
-
-@pytest.mark.parametrize(
-    ("device", "precision", "compiled"),
-    [
-        ("cpu", "bfloat16", False),
-        pytest.param("cpu", "float32", True, marks=pytest.mark.skipif(sys.platform != "linux", reason="Linux only")),
-        *(
-            pytest.param("cuda", *case, marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
-            for case in [("float32", False), ("float16", False), ("bfloat16", True)]
-        ),
-    ],
-)
-def test_each_fast_path_gives_the_plain_paths_loss_and_gradient(shapes, device, precision, compiled):
-    results = []
-    for options, compiling in (
-        ({"precision": "float64"}, False),
-        ({"device": device, "precision": precision}, compiled),
-    ):
-        trainer, chunks = trainer_and_chunks(shapes, **options, image_size=128, **{"loss.assigner": "best_anchor"})
-        if compiling:
-            trainer.compile()
-        result = trainer.step([chunks[0]], 0, 100)
-        results.append([*result.losses, result.gradient_norm])
-    assert results[1] == pytest.approx(results[0], rel=0.01 if (device, precision) == ("cpu", "float32") else 0.1)

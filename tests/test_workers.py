@@ -2,19 +2,21 @@
 
 import pytest
 import ray
-import torch
 from conftest import build
 from files import CAT, write_voc
 from test_training import assert_same_tensors, losses, run_at
+from trainers import randomize
 
 from pipelines import cluster
 from pipelines.train import train
 from yoloformer.config import Placement
-from yoloformer.data.loader import TrainingChunks
+from yoloformer.data.loader import TrainingBatches
+from yoloformer.data.shares import deal
 from yoloformer.errors import UserError
 from yoloformer.recipes import load_config
 from yoloformer.storage import Location
 from yoloformer.training.checkpoints import Checkpoints
+from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Result
 from yoloformer.training.start import first_checkpoint
 
@@ -46,13 +48,9 @@ def sparse(tmp_path_factory):
 
 
 def train_from_random_weights(dataset, out, config, workers):
-    """Every weight is randomized, since a branch that starts at zero would hide a fault in it."""
     placement = Placement(workers=workers, device="cpu", precision="float64", mlflow=False, threads=1)
     first, _ = first_checkpoint(config, dataset)
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in first.state["network"].items():
-        if name.endswith(("weight", "bias")):
-            tensor += 0.05 * torch.randn(tensor.shape, generator=generator)
+    randomize(first.state["network"])
     run_at(out).claim(config, dataset, placement)
     Checkpoints(Location.of(out)).save(first)
     assert train(dataset, Location.of(out), config, placement).status == "finished"
@@ -63,7 +61,7 @@ def train_from_random_weights(dataset, out, config, workers):
     ("settings", "team_sizes"),
     [
         pytest.param(SETTINGS, (3,), id="darknet"),
-        pytest.param(SETTINGS | TIMM, (2,), id="timm", marks=pytest.mark.slow),
+        pytest.param(SETTINGS | TIMM, (3,), id="timm", marks=pytest.mark.slow),
     ],
 )
 def test_more_workers_give_the_same_weights_as_one(sparse, tmp_path, monkeypatch, settings, team_sizes):
@@ -73,8 +71,9 @@ def test_more_workers_give_the_same_weights_as_one(sparse, tmp_path, monkeypatch
     end = Checkpoints(Location.of(tmp_path / "1")).latest().state["network"]
     assert (end["neck.pooling.before.0.conv.weight"] - start["neck.pooling.before.0.conv.weight"]).abs().max() > 1e-6
     for workers in team_sizes:
-        shares = [TrainingChunks.of(config, sparse, 4, 5, rank, workers) for rank in range(workers)]
-        boxes = [[len(share[chunk].targets.boxes) for share in shares] for chunk in range(8)]
+        resolved = resolve(config, sparse)
+        shares = [TrainingBatches.of(resolved, sparse, 4, 5, share) for share in deal(resolved, workers)]
+        boxes = [[len(share[step].targets.boxes) for share in shares] for step in range(4)]
         assert any(min(counts) == 0 < max(counts) for counts in boxes), "some worker must go without boxes"
         train_from_random_weights(sparse, tmp_path / f"{workers}", config, workers)
         assert_same_tensors(tmp_path / "1", tmp_path / f"{workers}", rtol=1e-8, atol=1e-9)

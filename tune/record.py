@@ -1,16 +1,17 @@
 """A sweep's folder: `sweep.json`, which only the driver writes, and an ordinary run for each trial."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
 from tune.definition import Design
-from yoloformer.config import Config, differences
+from yoloformer.config import Config, ResolvedConfig, differences
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.shards import checksum
 from yoloformer.errors import ConflictingSettings, UserError, nearest
 from yoloformer.storage import Location
+from yoloformer.training.defaults import FIRST_RELEASE, filled_in, resolve
 from yoloformer.training.run import Result, Run, shareable
 
 FORMAT_VERSION = 1
@@ -21,6 +22,8 @@ class Arm(BaseModel):
     """A digest of the config less its seed. Arms with one key share their runs."""
     config: Config
     published: Annotated[float, Field(ge=0, le=1)] | None = None
+    unset: list[str] = []
+    """The settings of `config` that were not given, and follow from the others."""
 
     @classmethod
     def of(cls, config: Config, published: float | None = None) -> "Arm":
@@ -61,6 +64,22 @@ class Sweep(BaseModel):
     failures: dict[str, str] = {}
     """Trials whose last attempt failed, each with its message."""
 
+    workers: int = 1
+    """Of each trial at the first launch, which an unset batch size follows."""
+    defaults: dict[str, Any] = FIRST_RELEASE
+    """Values for unset settings, in place of today's."""
+
+    def resolve(self, config: Config, dataset: Dataset) -> ResolvedConfig:
+        return resolve(config, dataset, self.workers, self.defaults)
+
+    def arm_of(self, config: Config, dataset: Dataset, published: float | None = None) -> Arm:
+        resolved = self.resolve(config, dataset)
+        arm = Arm.of(resolved, published)
+        arm.unset = list(filled_in(config, resolved))
+        # A release with more settings would give the same config another digest, so a stored key stands.
+        arm.key = next((earlier.key for earlier in self.arms.values() if earlier.config == arm.config), arm.key)
+        return arm
+
     def trials(self) -> dict[str, Trial]:
         """Each distinct trial, under the name of its first arm and its seed."""
         named: dict[str, tuple[str, Trial]] = {}
@@ -86,16 +105,21 @@ def read_sweep(folder: Location) -> Sweep | None:
     return sweep
 
 
-def plan_sweep(design: Design, dataset: Dataset, seeds: int | None, out: Location) -> tuple[Sweep, list[Trial]]:
+def plan_sweep(
+    design: Design, dataset: Dataset, seeds: int | None, out: Location, workers: int = 1
+) -> tuple[Sweep, list[Trial]]:
     """What `out` holds, with the arms and seeds that are now asked for; and their trials, in the order to run them."""
     definition, configs, left_out, published = design.definition, {}, {}, {}
+    sweep = _opened(design, dataset, out, workers)
     for name, settings in ({} if definition.search else design.arms()).items():
         published[name] = settings.pop("published", None)
         if not isinstance(published[name] or 0, int | float) or not 0 <= (published[name] or 0) <= 1:
             raise UserError(f"The sweep {design.name}: `published` of {name!r} must be a score from 0 to 1.")
         try:
             configs[name] = design.config(settings)
+            sweep.resolve(configs[name], dataset)
         except ConflictingSettings as conflict:
+            configs.pop(name, None)
             left_out[name] = str(conflict)
     if not definition.search and not configs:
         raise UserError(f"No arm is possible. {next(iter(left_out.values()), 'The grid has an empty list.')}")
@@ -106,36 +130,43 @@ def plan_sweep(design: Design, dataset: Dataset, seeds: int | None, out: Locatio
 
     first_seed = next(iter(configs.values()), None) or design.config({})
     wanted_seeds = [first_seed.seed + n for n in range(1 if definition.search else seeds or definition.seeds)]
-    sweep = _opened(design, dataset, out)
     sweep.seeds = sorted({*sweep.seeds, *wanted_seeds})
     sweep.left_out, sweep.published_conditions = left_out, definition.published_conditions
     sweep.baseline = definition.baseline if definition.baseline in configs else sweep.baseline
     for name, config in configs.items():
-        _add_arm(sweep, name, Arm.of(config, published[name]), out)
+        _add_arm(sweep, name, sweep.arm_of(config, dataset, published[name]), out)
     trials = (
-        Trial(sweep.arms[n].key, config).with_seed(seed) for seed in wanted_seeds for n, config in configs.items()
+        Trial(sweep.arms[name].key, sweep.resolve(config, dataset)).with_seed(seed)
+        for seed in wanted_seeds
+        for name, config in configs.items()
     )
     return sweep, list({trial.name: trial for trial in trials}.values())
 
 
-def _opened(design: Design, dataset: Dataset, out: Location) -> Sweep:
+def _opened(design: Design, dataset: Dataset, out: Location, workers: int) -> Sweep:
     is_search, fingerprint = bool(design.definition.search), dataset.manifest.fingerprint
     if out.is_file() or ((sweep := read_sweep(out)) is None and any(e.base_name[0] != "." for e in out.entries())):
         raise UserError(f"--out {out} is not a sweep, and is not empty. Give a new folder.")
     if sweep is None:
         return Sweep(
-            name=design.name, is_search=is_search, dataset=str(dataset.location), fingerprint=fingerprint, seeds=[]
+            name=design.name,
+            is_search=is_search,
+            dataset=str(dataset.location),
+            fingerprint=fingerprint,
+            seeds=[],
+            workers=workers,
+            defaults={},
         )
     if sweep.fingerprint != fingerprint:
         raise UserError(f"{out} is a sweep on other data, from {sweep.dataset}. Choose another --out.")
     if sweep.is_search != is_search:
         raise UserError(f"{out} holds {'a search' if sweep.is_search else 'an ablation'}. Choose another --out.")
+    for arm in sweep.arms.values():  # 0.1.0 stored them with their unset settings
+        arm.config = shareable(sweep.resolve(arm.config, dataset))
     return sweep
 
 
 def _add_arm(sweep: Sweep, name: str, arm: Arm, out: Location) -> None:
     if name in sweep.arms and (changes := differences(sweep.arms[name].config.flattened(), arm.config.flattened())):
         raise UserError(f"{out} holds another arm named {name!r}: {'; '.join(changes)}. Choose another --out.")
-    # A release with more settings would give the same config another digest, so a stored key stands.
-    arm.key = next((earlier.key for earlier in sweep.arms.values() if earlier.config == arm.config), arm.key)
     sweep.arms[name] = arm

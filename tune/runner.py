@@ -50,7 +50,10 @@ def run_trials(
         space: dict[str, Any] = {"index": ray.tune.grid_search(list(range(len(trials))))}
         options: dict[str, Any] = {}
         if sweep.is_search:
-            trial_for, (space, options) = partial(suggested_trial, design), search_options(design, sweep)
+            trial_for, (space, options) = (
+                partial(suggested_trial, design, sweep, dataset),
+                search_options(design, sweep),
+            )
         own = placement.model_copy(update={"mlflow": False, **placed})  # the driver mirrors every trial
         orders = Orders(dataset, out, own, sweep.seeds[0], trial_for, frozenset(sweep.stopped))
         actor = ray.tune.with_parameters(trainable.TrialActor, start_trial=pickle.dumps(partial(RunningTrial, orders)))

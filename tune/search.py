@@ -3,7 +3,7 @@
 from typing import Any
 
 from tune.definition import Design, Span
-from tune.record import Arm, Sweep, Trial
+from tune.record import Sweep, Trial
 from yoloformer.config import differences
 from yoloformer.data.dataset import Dataset
 from yoloformer.errors import UserError
@@ -11,9 +11,9 @@ from yoloformer.errors import UserError
 FIRST_RUNG_PERCENT = 20
 
 
-def suggested_trial(design: Design, values: dict[str, Any]) -> Trial:
+def suggested_trial(design: Design, sweep: Sweep, dataset: Dataset, values: dict[str, Any]) -> Trial:
     config = design.config(values)
-    return Trial(Arm.of(config).key, config)
+    return Trial(sweep.arm_of(config, dataset).key, sweep.resolve(config, dataset))
 
 
 def check_search(design: Design, dataset: Dataset, sweep: Sweep) -> None:
@@ -26,7 +26,7 @@ def check_search(design: Design, dataset: Dataset, sweep: Sweep) -> None:
             design.config({name: value})
     for arm, values in zip(sweep.arms.values(), _earlier_values(design, sweep), strict=True):
         before = Trial(arm.key, arm.config).with_seed(sweep.seeds[0]).config
-        if changes := differences(before.flattened(), design.config(values).flattened()):
+        if changes := differences(before.flattened(), sweep.resolve(design.config(values), dataset).flattened()):
             raise UserError(f"--out holds another search: {'; '.join(changes)}. Choose another --out.")
 
 

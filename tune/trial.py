@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,12 +44,18 @@ class RunningTrial:
         """The next val score if there is one, and after the last of them the outcome."""
         self.thread.join(POLL_SECONDS)
         running = self.thread.is_alive()
+        with suppress(OSError):  # the store is away, and the next report makes up for this one
+            if scores := self._next_scores():
+                self.scores = scores
+                return scores | {"done": False}
+        return self.scores | ({"done": False} if running else {"done": True, **self.outcome})
+
+    def _next_scores(self) -> dict[str, float] | None:
         if self.trial and (plan := (run := self.trial.run_in(self.orders.out)).read(Plan)):
             for row in run.metrics():
                 if "val/mAP50" in row and (percent := 100 * row["step"] / plan.total_steps) > self.scores["percent"]:
-                    self.scores = {"percent": percent, "val": row["val/mAP50"]}
-                    return self.scores | {"done": False}
-        return self.scores | ({"done": False} if running else {"done": True, **self.outcome})
+                    return {"percent": percent, "val": row["val/mAP50"]}
+        return None
 
     def stop(self) -> None:
         """Returns once the workers have saved and let go of their resources."""

@@ -3,6 +3,7 @@
 `Config` decides the result. `Placement` decides only where and how fast it is reached, and may change on resume.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -18,7 +19,6 @@ Precision = Literal["auto", "float32", "bfloat16", "float16", "float64"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 NonNegative = Annotated[float, Field(ge=0)]
-FEW_IMAGES = 1000
 
 
 class Settings(BaseModel):
@@ -34,6 +34,14 @@ def flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in nested.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for name, value in flat.items():
+        section, _, field = name.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[field] = value
+    return nested
 
 
 def flag_of(field: str) -> str:
@@ -140,22 +148,22 @@ class LossConfig(Settings):
 class OptimizerConfig(Settings):
     name: Literal["muon", "adamw", "sgd"] = "muon"
     """muon uses Muon on the kernels and AdamW on the rest."""
-    lr: NonNegative = 0.004
-    """Peak learning rate of SGD or AdamW."""
-    muon_lr: NonNegative = 0.015
-    """Peak learning rate of Muon."""
+    lr: NonNegative | None = None
+    """Peak learning rate of SGD or AdamW. Unset: 0.004 at batch 16, and more at a larger batch."""
+    muon_lr: NonNegative | None = None
+    """Peak learning rate of Muon. Unset: 0.015 at batch 16, and more at a larger batch."""
     backbone_lr_scale: NonNegative = 0.05
     """A timm backbone learns at this share of the rate, and never under Muon."""
     frozen_stride: Annotated[int, Field(ge=0, le=32)] | None = None
     """A timm backbone's layers up to this stride do not learn. Unset: 16 under 1,000 images, or else 8."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """Momentum of SGD and Muon, and AdamW's first beta."""
-    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """Share of the run over which the rate rises from 0. A cosine then takes it back to 0."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """Share of the run over which the rate rises from 0, before a cosine. Unset: 0.05 at batch 16, and more above."""
     clip_norm: Annotated[float, Field(gt=0)] | None = 10.0
     """Longer gradients are scaled down to this length."""
     average: Fraction = 0.05
-    """The saved weights are a moving average over about this share of the run. 0 turns it off."""
+    """The saved weights are a moving average (EMA) over about this share of the run. 0 turns it off."""
 
 
 class ValidationConfig(Settings):
@@ -178,10 +186,10 @@ class Config(Settings):
     """Fewest steps, when neither epochs nor minutes is set."""
     image_size: Annotated[int, Field(ge=64, le=4096, multiple_of=32)] = 416
     """Side of the square input, in pixels."""
-    batch_size: Annotated[int, Field(ge=2)] = 16
-    """Images per optimizer step, over all workers."""
-    norm_batch: Annotated[int, Field(ge=2)] | None = None
-    """Images per forward pass, over all workers. It divides the batch size; lower it to save memory."""
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    """Images per optimizer step, over all workers. Unset: 16 for each worker, or fewer on a small dataset."""
+    norm_batch: Annotated[int, Field(ge=2)] | Literal["all"] | None = None
+    """Images in a micro-batch, which batch norm covers. It divides the batch size, or is `all`. Unset: about 16."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the first weights, the order of the images, their augmentation and the regularizers' noise."""
     init: str | None = None
@@ -193,24 +201,11 @@ class Config(Settings):
     optimizer: OptimizerConfig = OptimizerConfig()
     validation: ValidationConfig = ValidationConfig()
 
-    @property
-    def chunk_size(self) -> int:
-        return self.norm_batch or self.batch_size
-
-    def suited_to(self, images: int) -> Self:
-        """Fills in what depends on the number of training images: a timm backbone soon learns a few by heart."""
-        few, optimizer, regularizer = images < FEW_IMAGES, self.optimizer, self.regularizer
-        if optimizer.frozen_stride is None:
-            optimizer = optimizer.model_copy(update={"frozen_stride": 16 if few else 8})
-        if regularizer.feature_dropout is None:
-            regularizer = regularizer.model_copy(update={"feature_dropout": 0.3 if few else 0.0})
-        return self.model_copy(update={"optimizer": optimizer, "regularizer": regularizer})
-
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
         if self.epochs and self.minutes:
             raise ValueError("give --epochs or --minutes, not both")
-        if self.batch_size % self.chunk_size:
+        if self.batch_size and isinstance(self.norm_batch, int) and self.batch_size % self.norm_batch:
             raise ValueError(f"--norm-batch {self.norm_batch} must divide --batch-size {self.batch_size}")
         if self.regularizer.shake_shake and self.model.attention not in ("mb", "mhmb"):
             raise ValueError(
@@ -220,6 +215,37 @@ class Config(Settings):
         if self.loss.assigner == "dynamic" and self.model.decoding == "darknet":
             raise ValueError("--loss.assigner dynamic uses neighbouring cells, so it needs --model.decoding wide")
         return self
+
+
+class ResolvedAugmentConfig(AugmentConfig):
+    mosaic: float
+
+
+class ResolvedRegularizerConfig(RegularizerConfig):
+    l2: float
+    feature_dropout: float
+
+
+class ResolvedOptimizerConfig(OptimizerConfig):
+    lr: float
+    muon_lr: float
+    frozen_stride: int
+    warmup: float
+
+
+class ResolvedConfig(Config):
+    """A config whose unset values `training.defaults.resolve` has filled in. Training takes no other."""
+
+    batch_size: int
+    norm_batch: int
+    augment: ResolvedAugmentConfig
+    regularizer: ResolvedRegularizerConfig
+    optimizer: ResolvedOptimizerConfig
+
+    @property
+    def micro_batches(self) -> int:
+        """In a step."""
+        return self.batch_size // self.norm_batch
 
 
 def _worker_range(value: object) -> object:
@@ -239,7 +265,7 @@ class Placement(Settings):
     precision: Precision = "auto"
     """auto uses mixed precision on CUDA, and on a CPU where it is faster."""
     compile: bool | None = None
-    """Use torch.compile. Unset: on CUDA, when the run is long enough to gain."""
+    """Use torch.compile, and CUDA graphs for the small models. Unset: when the run is long enough to gain."""
     threads: Count | None = None
     """CPU cores per worker. Unset: an even share of the node."""
     loaders: Annotated[int, Field(ge=0)] | None = None

@@ -108,21 +108,27 @@ class Location:
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
         """A stream whose content appears at this path whole or not at all."""
-        if not self.is_local:  # an upload cannot be called off: closing it publishes whatever it holds
-            with tempfile.TemporaryFile() as whole:
-                yield whole
-                whole.seek(0)
-                self.copy_from(whole)
-            return
-        target = Path(self.path)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        with self.staged() as path, path.open("wb") as stream:
+            yield stream
+
+    @contextmanager
+    def staged(self) -> Iterator[Path]:
+        """An empty local file to fill or replace, whose content then appears at this path whole or not at all."""
+        # An upload cannot be called off: closing it publishes whatever it holds.
+        folder = Path(self.path).parent if self.is_local else Path(tempfile.gettempdir())
+        folder.mkdir(parents=True, exist_ok=True)
+        partial = folder / f".{uuid.uuid4().hex}.partial"
         try:
-            with partial.open("wb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            partial.replace(target)
+            partial.touch(0o666 if self.is_local else 0o600)
+            mode = partial.stat().st_mode
+            yield partial
+            with partial.open("rb+") as whole:
+                if not self.is_local:
+                    self.copy_from(whole)
+                    return
+                os.fsync(whole.fileno())
+            partial.chmod(mode)  # a writer that replaces the file may have made it private
+            partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     placement = recipes.validated(Placement, given_settings(arguments, Placement))
     dataset, out = Dataset.open(arguments.dataset), Location.of(arguments.out)
     design.definition.trials = arguments.trials or design.definition.trials
-    sweep, trials = plan_sweep(design, dataset, arguments.seeds, out)
+    sweep, trials = plan_sweep(design, dataset, arguments.seeds, out, placement.workers[1])
     if arguments.seeds if sweep.is_search else arguments.trials:
         raise UserError("--seeds is for an ablation, and --trials for a search. Drop the other.")
     _check(design, sweep, trials, dataset, out, placement)
@@ -66,7 +66,7 @@ def _check(
         raise UserError(f"{dataset.location} has neither val nor test, so no trial would have a score.")
     if sweep.is_search:
         check_search(design, dataset, sweep)
-    for config in {trial.key: trial.config for trial in trials}.values() or [design.config({})]:
+    for config in {trial.key: trial.config for trial in trials}.values() or [sweep.resolve(design.config({}), dataset)]:
         requirements.check_settings(config, placement)
         requirements.check_starting_weights(config)
         requirements.check_dataset(config, dataset)
@@ -117,7 +117,7 @@ def _show_plan(design: Design, sweep: Sweep, left: int, dataset: Dataset, out: L
         return (
             f"{config.minutes:g} minutes"
             if config.minutes
-            else f"{planned_steps(config, dataset.size('train')):,} steps"
+            else f"{planned_steps(sweep.resolve(config, dataset), dataset.size('train')):,} steps"
         )
 
     if sweep.is_search:

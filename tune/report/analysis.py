@@ -9,7 +9,7 @@ import numpy as np
 
 from tune import statistics
 from tune.bootstrap import resampled_map, resampling_weights
-from tune.report.collect import Collection, ReportArm, varied_settings
+from tune.report.collect import Collection, ReportArm, varied_by_choice
 from tune.statistics import Comparison, Estimate, Scores
 from yoloformer.errors import UserError, first_few, nearest
 from yoloformer.evaluation.match_file import read_matches
@@ -50,12 +50,12 @@ class Analysis:
     def effects(self) -> list[Effect]:
         """Each value of a setting against its first, over all pairs of arms that differ in nothing else."""
         arms = sorted(self.scored.values(), key=lambda arm: arm.name != self.baseline)
-        varied, labels, estimates = varied_settings(arms), [], []
+        varied, labels, estimates = varied_by_choice(arms), [], []
         for setting in varied:
             alike: dict[str, dict[str, str]] = defaultdict(dict)
             for arm in arms:
-                values = arm.settings
-                alike[str([values[name] for name in varied if name != setting])][str(values[setting])] = arm.name
+                others = [arm.chosen_settings[name] for name in varied if name != setting]
+                alike[str(others)][str(arm.settings[setting])] = arm.name
             first, *levels = dict.fromkeys(str(arm.settings[setting]) for arm in arms)
             for level in levels:
                 if pairs := [(group[level], group[first]) for group in alike.values() if {first, level} <= set(group)]:

@@ -28,6 +28,8 @@ class ReportArm:
     config: Config
     fingerprint: str
     published: float | None = None
+    unset: list[str] = field(default_factory=list)
+    """The settings that were not given, and follow from the others."""
     runs: dict[int, Finished] = field(default_factory=dict)
     """By seed."""
     missing: dict[int, str] = field(default_factory=dict)
@@ -38,6 +40,11 @@ class ReportArm:
     @cached_property
     def settings(self) -> dict[str, Any]:
         return self.config.flattened() | {TRAINING_DATA: self.fingerprint[:8]}
+
+    @cached_property
+    def chosen_settings(self) -> dict[str, Any]:
+        """Less those that only follow from others. An unset batch size follows the workers, so it counts."""
+        return self.settings | dict.fromkeys(set(self.unset) - {"batch_size"})
 
     def scores(self, split: str) -> list[dict[str, Any]]:
         return [finished.result.scores[split] for finished in self.runs.values()]
@@ -72,7 +79,8 @@ def collect(folders: list[Location]) -> Collection:
     for run in (Run(place) for place in places if place not in sweeps):
         launch, result, config = run.read(Launch), run.read(Result), run.config()
         assert launch
-        arm = ReportArm(short(run.location), Arm.of(config).config, launch.fingerprint)
+        unset = [name for name, value in launch.defaults.items() if config.flattened().get(name) == value]
+        arm = ReportArm(short(run.location), Arm.of(config).config, launch.fingerprint, unset=unset)
         if twin := next((other for other in (*found.arms, *loose) if other.settings == arm.settings), None):
             arm = twin
         else:
@@ -88,6 +96,11 @@ def collect(folders: list[Location]) -> Collection:
 
 def varied_settings(arms: list[ReportArm]) -> list[str]:
     return [name for name in arms[0].settings if len({str(arm.settings[name]) for arm in arms}) > 1]
+
+
+def varied_by_choice(arms: list[ReportArm]) -> list[str]:
+    """Less those that differ only because they follow others."""
+    return [name for name in varied_settings(arms) if len({str(arm.chosen_settings[name]) for arm in arms}) > 1]
 
 
 def _runs_and_sweeps(folder: Location) -> list[Location]:
@@ -106,7 +119,7 @@ def _runs_and_sweeps(folder: Location) -> list[Location]:
 def _arms_of(sweep: Sweep, place: Location, prefix: str) -> list[ReportArm]:
     arms = []
     for name, stored in sweep.arms.items():
-        arms.append(ReportArm(prefix + name, stored.config, sweep.fingerprint, stored.published))
+        arms.append(ReportArm(prefix + name, stored.config, sweep.fingerprint, stored.published, stored.unset))
         for seed in sweep.seeds:
             trial = Trial(stored.key, stored.config).with_seed(seed)
             arms[-1].add(seed, trial.run_in(place), sweep.status_of(trial, place))
@@ -117,7 +130,7 @@ def _arms_of(sweep: Sweep, place: Location, prefix: str) -> list[ReportArm]:
 
 def _name_by_differences(arms: list[ReportArm], everyone: list[ReportArm]) -> None:
     """An arm of several runs has no one folder to be named after."""
-    varied = varied_settings(everyone) if arms else []
+    varied = varied_by_choice(everyone) if arms else []
     for arm in arms:
         if 0 < len(varied) <= 3:
             arm.name = ", ".join(f"{name}={arm.settings[name]}" for name in varied)

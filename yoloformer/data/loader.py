@@ -11,101 +11,95 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from yoloformer.config import Config
+from yoloformer.config import ResolvedConfig
 from yoloformer.data.augment import Sample, augment
 from yoloformer.data.dataset import CachedSplit, Dataset
 from yoloformer.data.sampler import Sampler, Stream, generator
+from yoloformer.data.shares import Share
 from yoloformer.devices import keep_freed_memory
 from yoloformer.model.assignment import Targets
 from yoloformer.model.backbone import STRIDES
 from yoloformer.model.regularizers import Noise, draw_channel_masks, draw_drop_mask, draw_shake
 
-DEFAULT_MOSAIC_CHANCE = 0.5
+PREFETCHED = 2  # batches for each loader process
 
 
-class Chunk(NamedTuple):
-    """The input of one forward pass."""
+class Batch(NamedTuple):
+    """The input of one forward pass: whole micro-batches, one after another, or one worker's images of a shared one."""
 
     images: Tensor
     targets: Targets
     noise: Noise
 
-    def to(self, device: torch.device) -> "Chunk":
+    def to(self, device: torch.device) -> "Batch":
         targets = Targets(*(tensor.to(device, non_blocking=True) for tensor in self.targets))
-        return Chunk(self.images.to(device, non_blocking=True), targets, self.noise.to(device))
-
-
-def mosaic_chance(config: Config, dataset: Dataset) -> float:
-    if config.augment.mosaic is not None:
-        return config.augment.mosaic
-    return DEFAULT_MOSAIC_CHANCE if dataset.size("mosaic") and config.augment.allows_mosaics else 0.0
-
-
-def share_of(count: int, rank: int, workers: int) -> slice:
-    """One worker's part of `count` things. Parts differ in size by at most one."""
-    return slice(count * rank // workers, count * (rank + 1) // workers)
+        return Batch(self.images.to(device, non_blocking=True), targets, self.noise.to(device))
 
 
 @dataclass(frozen=True)
-class TrainingChunks(torch.utils.data.Dataset[Chunk]):
-    """Indexed by step * chunks per step + chunk. It keeps no state, so any step can be made by any process."""
+class TrainingBatches(torch.utils.data.Dataset[Batch]):
+    """Indexed by step * passes per step + pass. It keeps no state, so any step can be made by any process."""
 
-    config: Config
+    config: ResolvedConfig
     plain: CachedSplit
     mosaics: CachedSplit
     sampler: Sampler
     total_steps: int
     shaken_blocks: int
-    share: slice
+    share: Share
 
     @classmethod
     def of(
-        cls, config: Config, dataset: Dataset, total_steps: int, blocks: int, rank: int = 0, workers: int = 1
-    ) -> "TrainingChunks":
-        chance = mosaic_chance(config, dataset)
+        cls, config: ResolvedConfig, dataset: Dataset, total_steps: int, blocks: int, share: Share
+    ) -> "TrainingBatches":
+        chance = config.augment.mosaic
         plain, mosaics = dataset.cached("train", "mosaic" if chance else "train")
         mosaics_until = round(total_steps * (1 - config.augment.plain_finish))
         sampler = Sampler(config.seed, config.batch_size, len(plain), len(mosaics), chance, mosaics_until)
-        return cls(config, plain, mosaics, sampler, total_steps, blocks, share_of(config.chunk_size, rank, workers))
+        return cls(config, plain, mosaics, sampler, total_steps, blocks, share)
 
-    @property
-    def chunks_per_step(self) -> int:
-        return self.config.batch_size // self.config.chunk_size
-
-    def __getitem__(self, index: int) -> Chunk:
-        config = self.config
-        step, chunk = divmod(index, self.chunks_per_step)
-        places = range(chunk * config.chunk_size, (chunk + 1) * config.chunk_size)[self.share]
+    def __getitem__(self, index: int) -> Batch:
+        config, share = self.config, self.share
+        step, number = divmod(index, share.passes)
+        micro_batches = share.micro_batches[number * share.per_pass : (number + 1) * share.per_pass]
         chosen, samples = self.sampler(step), []
-        for place in places:
-            is_mosaic, row = chosen[place]
-            rows = self.mosaics if is_mosaic else self.plain
-            samples.append(augment(rows[row], config.augment, config.image_size, config.seed, step, place))
+        for micro_batch in micro_batches:
+            for place in range(micro_batch * config.norm_batch, (micro_batch + 1) * config.norm_batch)[share.images]:
+                is_mosaic, row = chosen[place]
+                rows = self.mosaics if is_mosaic else self.plain
+                samples.append(augment(rows[row], config.augment, config.image_size, config.seed, step, place))
         images = torch.from_numpy(np.stack([sample.image for sample in samples]))
-        return Chunk(images, _targets(samples), self._noise(step, chunk).rows(self.share))
+        noise = Noise.joined([self._noise(step, micro_batch).rows(share.images) for micro_batch in micro_batches])
+        return Batch(images, _targets(samples), noise)
 
-    def steps(self, first: int, loaders: int, pinned: bool) -> Iterator[list[Chunk]]:
-        """Each step's chunks, from step `first` to the end of the run."""
-        indexes = range(first * self.chunks_per_step, self.total_steps * self.chunks_per_step)
+    def steps(self, first: int, loaders: int, pinned: bool) -> Iterator[list[Batch]]:
+        """Each step's batches, from step `first` to the end of the run."""
+        passes = self.share.passes
         loader = DataLoader(
-            self, batch_size=None, sampler=indexes, num_workers=loaders, pin_memory=pinned, worker_init_fn=_start_loader
+            self,
+            batch_size=None,
+            sampler=range(first * passes, self.total_steps * passes),
+            num_workers=loaders,
+            pin_memory=pinned,
+            worker_init_fn=_start_loader,
+            prefetch_factor=PREFETCHED if loaders else None,
         )
-        return map(list, zip(*[iter(loader)] * self.chunks_per_step, strict=True))
+        return map(list, zip(*[iter(loader)] * passes, strict=True))
 
-    def _noise(self, step: int, chunk: int) -> Noise:
-        """For the whole chunk, so that it does not depend on how the chunk is shared out."""
+    def _noise(self, step: int, micro_batch: int) -> Noise:
+        """For the whole micro-batch, so that it does not depend on how that is shared out."""
         config, regularizer, noise = self.config, self.config.regularizer, Noise()
         if regularizer.shake_shake:
-            rng = generator(config.seed, Stream.SHAKE, step, chunk)
-            noise = noise._replace(shake=draw_shake(rng, config.chunk_size, self.shaken_blocks))
+            rng = generator(config.seed, Stream.SHAKE, step, micro_batch)
+            noise = noise._replace(shake=draw_shake(rng, config.norm_batch, self.shaken_blocks))
         if regularizer.dropblock:
-            rng = generator(config.seed, Stream.DROP, step, chunk)
+            rng = generator(config.seed, Stream.DROP, step, micro_batch)
             keep = 1 - (1 - regularizer.dropblock_keep) * step / max(1, self.total_steps - 1)
-            masks = (draw_drop_mask(rng, config.chunk_size, config.image_size // stride, keep) for stride in STRIDES)
+            masks = (draw_drop_mask(rng, config.norm_batch, config.image_size // stride, keep) for stride in STRIDES)
             noise = noise._replace(drop=tuple(masks))
         if regularizer.feature_dropout and config.model.backbone:
-            rng = generator(config.seed, Stream.CHANNELS, step, chunk)
-            noise = noise._replace(channels=draw_channel_masks(rng, config.chunk_size, regularizer.feature_dropout))
+            rng = generator(config.seed, Stream.CHANNELS, step, micro_batch)
+            noise = noise._replace(channels=draw_channel_masks(rng, config.norm_batch, regularizer.feature_dropout))
         return noise
 
 

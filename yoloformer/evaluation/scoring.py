@@ -1,24 +1,60 @@
 """Running a detector over the rows of a dataset."""
 
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from typing import TypeVar
+
+import numpy as np
 
 from yoloformer import images
+from yoloformer.cores import available_cores
 from yoloformer.data.classes import match_classes
 from yoloformer.data.manifest import Manifest
 from yoloformer.data.schema import Row
 from yoloformer.evaluation.truth import Truth
+from yoloformer.inference.backends import GPU_BATCH
 from yoloformer.inference.detections import Detections
 from yoloformer.inference.detector import Detector
+from yoloformer.inference.letterbox import Letterbox, letterbox
+
+T = TypeVar("T")
 
 SCORING_CONFIDENCE = 0.001
 
 
-def detect_rows(detector: Detector, rows: Iterable[Row], manifest: Manifest) -> Iterator[tuple[Truth, Detections]]:
-    """Each row's truth and detections, in its original pixels and under the dataset's classes."""
-    labels, remaining = match_classes(detector.blueprint.classes, manifest.classes), iter(rows)
-    while batch := list(islice(remaining, detector.batch_size)):
-        pictures = [images.decode_stored(row.image) for row in batch]
-        for row, found in zip(batch, detector.detect(pictures, SCORING_CONFIDENCE, manifest.most_boxes), strict=True):
+def detect_rows(
+    detector: Detector, rows: Iterable[Row], manifest: Manifest, cores: int | None = None
+) -> Iterator[tuple[Truth, Detections]]:
+    """Each row's truth and detections, in its original pixels and under the dataset's classes.
+
+    For a model on a GPU, `cores` threads decode the next batch while this one is detected. On a CPU the model has them.
+    """
+
+    def decode(row: Row) -> tuple[Row, tuple[np.ndarray, Letterbox]]:
+        return row, letterbox(images.decode_stored(row.image), detector.image_size)
+
+    labels = match_classes(detector.blueprint.classes, manifest.classes)
+    if detector.batch_size < GPU_BATCH:
+        decoded: Iterator[tuple[Row, tuple[np.ndarray, Letterbox]]] = map(decode, rows)
+    else:
+        decoded = _prefetched(decode, rows, cores or available_cores(), ahead=detector.batch_size)
+    while batch := list(islice(decoded, detector.batch_size)):
+        batch_rows, letterboxed = zip(*batch, strict=True)
+        detections = detector.detect_letterboxed(letterboxed, SCORING_CONFIDENCE, manifest.most_boxes)
+        for row, found in zip(batch_rows, detections, strict=True):
             scaled = found.scaled_to(row.original_width, row.original_height)
             yield Truth.of(row), scaled.relabelled(manifest.classes, labels)
+
+
+def _prefetched(work: Callable[[Row], T], rows: Iterable[Row], threads: int, ahead: int) -> Iterator[T]:
+    """`map`, working `ahead` rows ahead. An executor's own would read all rows at once."""
+    with ThreadPoolExecutor(threads) as pool:
+        begun: deque[Future[T]] = deque()
+        for row in rows:
+            begun.append(pool.submit(work, row))
+            if len(begun) > ahead:
+                yield begun.popleft().result()
+        while begun:
+            yield begun.popleft().result()

@@ -1,14 +1,15 @@
 """What runs the network: PyTorch, ONNX Runtime or OpenVINO. Each takes the same tensor, and gives the same two."""
 
 import threading
-from typing import Any, Protocol
+import warnings
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from yoloformer.cores import available_cores
-from yoloformer.devices import find_device
+from yoloformer.devices import autocast, find_device
 from yoloformer.errors import UserError
 from yoloformer.extras import optional
 from yoloformer.inference.folding import fold_norms
@@ -20,6 +21,8 @@ from yoloformer.storage import Location
 
 CPU_BATCH, GPU_BATCH = 4, 32  # small enough to stay in a CPU's caches; large enough to fill a GPU
 OUTPUTS = ["boxes", "scores"]
+ONNX_CUDA = "CUDAExecutionProvider"
+REPLAY_TOLERANCE = 1e-3
 
 
 class Backend(Protocol):
@@ -44,6 +47,12 @@ def load_backend(model: Location, device: str) -> Backend:
     return torch_backend(load_network(file).to(find_device(device)))
 
 
+def can_use_cuda(model: Location) -> bool:
+    """Whether the model's back end, as it is installed here, would run on a GPU if it had one."""
+    kind = export_format(model_file(model))
+    return kind is None or (kind == "onnx" and ONNX_CUDA in optional("onnxruntime", "onnx").get_available_providers())
+
+
 def torch_backend(network: YoloFormer) -> "TorchBackend":
     """For a network that will only predict from now on."""
     anchors = network.head.anchors
@@ -55,14 +64,29 @@ def openvino_weights(file: Location) -> Location:
 
 
 class TorchBackend:
-    def __init__(self, network: YoloFormer) -> None:
+    def __init__(self, network: YoloFormer, dtype: torch.dtype = torch.float32) -> None:
+        """A narrower `dtype` is mixed precision."""
         self.network, self.blueprint, self.device = network, network.blueprint, network.head.anchors.device
+        self.dtype = dtype
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
 
     @torch.inference_mode()
     def __call__(self, canvases: np.ndarray) -> tuple[Tensor, Tensor]:
-        predictions = self.network(torch.from_numpy(canvases).to(self.device))
+        with autocast(self.device, self.dtype):
+            predictions = self.network(torch.from_numpy(canvases).to(self.device))
         return predictions.boxes, predictions.scores()
+
+
+class Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    images: Tensor
+    predictions: Predictions
+
+    def replay(self, images: Tensor) -> Predictions:
+        """The result holds until the next replay."""
+        self.images.copy_(images)
+        self.graph.replay()
+        return self.predictions
 
 
 class ReplayingBackend(TorchBackend):
@@ -70,36 +94,46 @@ class ReplayingBackend(TorchBackend):
 
     def __init__(self, network: YoloFormer) -> None:
         super().__init__(network)
-        self.recordings: dict[tuple[int, ...], tuple[torch.cuda.CUDAGraph, Tensor, Predictions]] = {}
+        self.recordings: dict[tuple[int, ...], Recording | None] = {}
         self.lock = threading.Lock()  # every replay uses the same memory
 
     @torch.no_grad()
     def __call__(self, canvases: np.ndarray) -> tuple[Tensor, Tensor]:
-        if len(canvases) > 1:
-            return super().__call__(canvases)
-        with self.lock, torch.cuda.device(self.device):
-            if canvases.shape not in self.recordings:
-                images, graph = torch.from_numpy(canvases).to(self.device), torch.cuda.CUDAGraph()
-                self.network(images)  # cuDNN may not choose its kernels while recording
-                with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                    self.recordings[canvases.shape] = graph, images, self.network(images)
-            graph, images, predictions = self.recordings[canvases.shape]
-            images.copy_(torch.from_numpy(canvases))
-            graph.replay()
-            return predictions.boxes.clone(), predictions.scores()
+        if len(canvases) == 1:
+            with self.lock, torch.cuda.device(self.device):
+                if canvases.shape not in self.recordings:
+                    self.recordings[canvases.shape] = self._record(torch.from_numpy(canvases).to(self.device))
+                if recording := self.recordings[canvases.shape]:
+                    predictions = recording.replay(torch.from_numpy(canvases))
+                    return predictions.boxes.clone(), predictions.scores()
+        return super().__call__(canvases)
+
+    def _record(self, images: Tensor) -> Recording | None:
+        """None, with a warning, unless a replay on other pixels than were recorded gives eager PyTorch's result."""
+        expected = self.network(images)  # first, also because cuDNN may not choose its kernels while recording
+        graph, recorded = torch.cuda.CUDAGraph(), 255 - images
+        try:
+            # PyTorch's own stream for recording stays on whichever GPU recorded first.
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device), capture_error_mode="thread_local"):
+                recording = Recording(graph, recorded, self.network(recorded))
+            torch.testing.assert_close(recording.replay(images), expected, rtol=REPLAY_TOLERANCE, atol=REPLAY_TOLERANCE)
+        except (RuntimeError, AssertionError) as error:
+            warnings.warn(f"CUDA graphs are off, since one failed its check: {error}", stacklevel=1)
+            return None
+        return recording
 
 
 class OnnxBackend:
     def __init__(self, graph: bytes, file: Location, device: str) -> None:
-        runtime, cuda = optional("onnxruntime", "onnx"), "CUDAExecutionProvider"
-        on_gpu = device != "cpu" and cuda in runtime.get_available_providers()
+        runtime = optional("onnxruntime", "onnx")
+        on_gpu = device != "cpu" and can_use_cuda(file)
         if device not in ("auto", "cuda" if on_gpu else "cpu"):
             raise UserError(f"--device {device}: this onnxruntime cannot use it. Use --device cpu, or onnxruntime-gpu.")
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = available_cores(), 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # NMS needs the cores between calls
         try:
-            self.session = runtime.InferenceSession(graph, options, [cuda] * on_gpu + ["CPUExecutionProvider"])
+            self.session = runtime.InferenceSession(graph, options, [ONNX_CUDA] * on_gpu + ["CPUExecutionProvider"])
             description = self.session.get_modelmeta().custom_metadata_map[METADATA_KEY]
         except Exception:  # its errors share no other base
             raise not_a_model(file) from None

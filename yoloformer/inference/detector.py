@@ -13,7 +13,7 @@ from yoloformer.errors import UserError
 from yoloformer.inference.attention_maps import attention_maps
 from yoloformer.inference.backends import Backend, load_backend
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE, Detections
-from yoloformer.inference.letterbox import letterbox
+from yoloformer.inference.letterbox import Letterbox, letterbox
 from yoloformer.inference.nms import detection_cap, select
 from yoloformer.inference.pixels import AnyImage, pixels_of
 from yoloformer.storage import Location
@@ -59,7 +59,15 @@ class Detector:
 
     def detect(self, pictures: Sequence[np.ndarray], confidence: float, most_boxes: int = 0) -> list[Detections]:
         """One batch of (height, width, 3) RGB arrays. `most_boxes` raises the cap for data fuller than training's."""
-        canvases, fits = zip(*(letterbox(pixels, self.image_size) for pixels in pictures), strict=True)
+        return self.detect_letterboxed(
+            [letterbox(pixels, self.image_size) for pixels in pictures], confidence, most_boxes
+        )
+
+    def detect_letterboxed(
+        self, letterboxed: Sequence[tuple[np.ndarray, Letterbox]], confidence: float, most_boxes: int = 0
+    ) -> list[Detections]:
+        """As `detect`, for a caller that has done its preprocessing ahead of time."""
+        canvases, fits = zip(*letterboxed, strict=True)
         cap = detection_cap(max(most_boxes, self.blueprint.most_boxes))
         selected = select(*self.backend(np.stack(canvases)), confidence, self.blueprint.nms_iou, cap)
         results = []

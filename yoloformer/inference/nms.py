@@ -24,9 +24,11 @@ def select(
     classes = scores.shape[2]
     top, index = scores.flatten(1).topk(min(cap * CANDIDATES_PER_DETECTION, scores[0].numel()), 1, sorted=False)
     candidates = boxes.gather(1, (index // classes).unsqueeze(2).expand(-1, -1, 4))
+    device = boxes.device if boxes.is_cuda else "cpu"  # NMS runs where the boxes are, except on MPS
     selected = []
-    for box, score, label in zip(candidates.cpu(), top.cpu(), (index % classes).cpu(), strict=True):
+    for box, score, label in zip(candidates.to(device), top.to(device), (index % classes).to(device), strict=True):
         likely = torch.nonzero(score >= confidence).squeeze(1)
         kept = likely[batched_nms(box[likely], score[likely], label[likely], nms_iou)[:cap]]
-        selected.append((box[kept].double().numpy(), score[kept].double().numpy(), label[kept].numpy()))
+        rows = torch.column_stack([box, score, label])[kept].double().cpu().numpy()  # one transfer
+        selected.append((rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int64)))
     return selected

@@ -78,18 +78,18 @@ class Stage(nn.Module):
         self.leave = ConvUnit(path_width, path_width, 1)
         self.merge = ConvUnit(2 * path_width, width, 1)
 
-    def forward(self, x: Tensor, shake_weights: Iterator[Tensor | None]) -> Tensor:
+    def forward(self, x: Tensor, shake_weights: list[Tensor | None]) -> Tensor:
         x = self.downsample(x)
         processed = self.enter(x)
-        for block in self.blocks:
-            processed = block(processed, next(shake_weights))
+        for block, weights in zip(self.blocks, shake_weights, strict=True):
+            processed = block(processed, weights)
         return self.merge(torch.cat([self.leave(processed), self.bypass(x)], 1))
 
 
 class CSPDarknet(nn.Module):
     def __init__(self, size: Size, attention: AttentionMaker | None) -> None:
         super().__init__()
-        self.block_count = sum(size.blocks)
+        self.block_count, self.blocks_by_stage = sum(size.blocks), size.blocks
         self.stem = ConvUnit(3, size.width * size.stem_stride, 3, size.stem_stride)
         self.stages = nn.ModuleList()
         for index, blocks in enumerate(size.blocks):
@@ -98,10 +98,13 @@ class CSPDarknet(nn.Module):
             own = attention if index >= size.plain_stages else None
             self.stages.append(Stage(width, width // 2 if stride > 2 else width, blocks, own))
 
+    def parts(self) -> list[nn.Module]:
+        return [self.stem, *self.stages]
+
     def forward(self, images: Tensor, noise: Noise) -> list[Tensor]:
         x, shake_weights, outputs = self.stem(images), _per_block(noise.shake), []
-        for stage in self.stages:
-            x = stage(x, shake_weights)
+        for stage, blocks in zip(self.stages, self.blocks_by_stage, strict=True):
+            x = stage(x, [next(shake_weights) for _ in range(blocks)])
             outputs.append(x)
         return outputs[-len(STRIDES) :]
 
@@ -142,6 +145,9 @@ class TimmBackbone(nn.Module):
                 "Give them as a file with --model.backbone-weights, or use --recipe scratch."
             ) from None
         self.body.load_state_dict(pretrained.state_dict())
+
+    def parts(self) -> list[nn.Module]:
+        return [self.body, *self.projections, *self.blocks]
 
     def forward(self, images: Tensor, noise: Noise) -> list[Tensor]:
         features = self.body((images - self.mean) / self.std)

@@ -21,11 +21,12 @@ LOSS_NAMES = ("box", "objectness", "classes")
 
 
 class LossSums(NamedTuple):
-    """Sums, so that workers can add up their positives before anyone divides."""
+    """Sums for each image, so that a micro-batch's positives can be added up before anything is divided by them."""
 
     losses: Tensor
-    """One weighted sum for each of `LOSS_NAMES`."""
+    """(images, 3): a weighted sum for each of `LOSS_NAMES`."""
     positives: Tensor
+    """(images,)"""
 
 
 def detection_loss(
@@ -64,5 +65,12 @@ def detection_loss(
     smoothed = (one_hot * (1 - config.label_smoothing) + config.label_smoothing / class_count).expand_as(class_logits)
     classes = functional.binary_cross_entropy_with_logits(class_logits, smoothed, reduction="none").sum(2) * positive
 
-    sums = [config.box * box.sum(), config.objectness * objectness.sum(), config.classes * classes.sum()]
-    return LossSums(torch.stack(sums), positive.sum())
+    def by_image(values: Tensor) -> Tensor:
+        return values.new_zeros(len(predictions.boxes)).index_add(0, targets.images, values.sum(1))
+
+    sums = [
+        config.box * by_image(box),
+        config.objectness * objectness.view_as(predictions.objectness).sum(1),
+        config.classes * by_image(classes),
+    ]
+    return LossSums(torch.stack(sums, 1), by_image(positive))

@@ -33,6 +33,7 @@ class SigmoidMish(nn.Module):
 class Mish(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = functional.mish(x)
-        if x.requires_grad and x.is_cpu:  # the gradient from a concatenation is a slice, which is not vectorized
+        # The gradient from a concatenation is a slice, which is not vectorized.
+        if x.requires_grad and x.is_cpu and not torch.compiler.is_compiling():
             x.register_hook(lambda outer: outer.contiguous(memory_format=torch.channels_last))
         return x

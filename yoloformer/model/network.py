@@ -41,6 +41,10 @@ class YoloFormer(nn.Module):
         self.head = Head(size.output_widths, len(blueprint.classes), anchors, config.decoding, size.decoupled_head)
         self.to(memory_format=torch.channels_last)
 
+    def parts(self) -> list[nn.Module]:
+        """The stages that hold all of its parameters, and that `forward` calls once each."""
+        return [*self.backbone.parts(), self.neck, self.head]
+
     def forward(self, images: Tensor, noise: Noise = Noise()) -> Predictions:  # noqa: B008
         """`images` is (images, height, width, 3) RGB bytes, with sides that are multiples of 32."""
         pixels = images.permute(0, 3, 1, 2).to(next(self.parameters()).dtype) / 255  # channels-last without a copy

@@ -23,6 +23,16 @@ class Noise(NamedTuple):
     def rows(self, images: slice) -> "Noise":
         return self._each(lambda part: part[images])
 
+    @staticmethod
+    def joined(parts: "list[Noise]") -> "Noise":
+        """The rows of all `parts`, which hold the same kinds of noise."""
+
+        def join(tensors: tuple[Tensor, ...]) -> Tensor | None:
+            return None if tensors[0] is None else torch.cat(tensors)
+
+        shakes, drops, channels = zip(*parts, strict=True)
+        return Noise(join(shakes), tuple(map(torch.cat, zip(*drops, strict=True))), join(channels))
+
     def to(self, device: torch.device) -> "Noise":
         return self._each(lambda part: part.to(device, non_blocking=True))
 

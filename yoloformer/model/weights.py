@@ -1,7 +1,10 @@
 """The weights file: safetensors, with the blueprint in its metadata. Loading one runs no code and needs no network."""
 
 import json
+import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import safetensors.torch
 from safetensors import SafetensorError
@@ -18,9 +21,16 @@ METADATA_KEY = "yoloformer"
 HEADER_LENGTH_BYTES = 8
 
 
-def serialize(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    """To a file, since safetensors holds Python's lock, and so stops training, for as long as it makes bytes."""
     # safetensors refuses channels-last tensors
-    return safetensors.torch.save({name: t.detach().cpu().contiguous() for name, t in tensors.items()}, metadata)
+    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    try:
+        safetensors.torch.save_file(dense, path, metadata)
+    except SafetensorError as error:
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1])), str(path.parent)) from None
+        raise
 
 
 def describe(blueprint: Blueprint, **more: object) -> str:
@@ -47,7 +57,8 @@ def not_a_model(file: Location) -> UserError:
 
 
 def save_weights(file: Location, blueprint: Blueprint, tensors: Mapping[str, Tensor]) -> None:
-    file.write_bytes(serialize(tensors, {METADATA_KEY: describe(blueprint)}))
+    with file.staged() as path:
+        save_tensors(path, tensors, {METADATA_KEY: describe(blueprint)})
 
 
 def read_weights(model: Location) -> tuple[Blueprint, dict[str, Tensor]]:

@@ -1,5 +1,6 @@
 """Named configs, and the merging of one with the user's flags."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from yoloformer.config import AugmentConfig, Config, Settings, flag_of, flatten
+from yoloformer.config import AugmentConfig, Config, Settings, flag_of, flatten, unflatten
 from yoloformer.errors import ConflictingSettings, UserError, nearest
 from yoloformer.storage import Location
 
@@ -36,20 +37,18 @@ def settings_of(kind: type[Settings], prefix: str = "") -> dict[str, FieldInfo]:
 def validated(kind: type[SettingsT], values: Mapping[str, Any], origin: str = "") -> SettingsT:
     """Builds settings from dotted names, and words a mistake in terms of flags."""
     known = settings_of(kind)
-    nested: dict[str, Any] = {}
-    for name, value in values.items():
+    for name in values:
         if name not in known:
             raise UserError(f"There is no setting {name!r}{origin}. The nearest are {nearest(name, known)}.")
-        section, _, field = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[field] = value
     try:
-        return kind.model_validate(nested)
+        return kind.model_validate(unflatten(values))
     except ValidationError as invalid:
         error = invalid.errors()[0]
         if error["type"] == "value_error":
             is_one_setting = ".".join(map(str, error["loc"])) in known
             raise (UserError if is_one_setting else ConflictingSettings)(f"{error['ctx']['error']}{origin}.") from None
-        flag = flag_of(".".join(part for part in error["loc"] if isinstance(part, str)))
+        section, *within = map(str, error["loc"])  # it goes on into a setting's tuple or union
+        flag = flag_of(section if section in known else f"{section}.{within[0]}")
         raise UserError(f"{flag} cannot be {error['input']!r}{origin}. {error['msg']}.") from None
 
 
@@ -81,6 +80,13 @@ def recipe_values(recipe: str | Location) -> dict[str, Any]:
     return layered(recipe_values(base), values)
 
 
+def _divides(part: object, whole: object) -> bool:
+    """True of anything but two counts, which validation is left to judge."""
+    if not (str(part).isdecimal() and str(whole).isdecimal()):
+        return True
+    return math.gcd(int(str(part)), int(str(whole))) == int(str(part))
+
+
 def layered(*layers: dict[str, Any]) -> dict[str, Any]:
     """Each layer over those before it, less their settings that it makes meaningless."""
     values: dict[str, Any] = {}
@@ -89,5 +95,7 @@ def layered(*layers: dict[str, Any]) -> dict[str, Any]:
             values |= {"epochs": None, "minutes": None}
         if "augment.policy" in top and not AugmentConfig.model_construct(policy=top["augment.policy"]).allows_mosaics:
             values["augment.mosaic"] = None
+        if not _divides(values.get("norm_batch"), top.get("batch_size")):
+            values["norm_batch"] = None
         values |= top
     return values

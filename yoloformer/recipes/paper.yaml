@@ -2,6 +2,7 @@
 epochs: 225
 image_size: 512
 batch_size: 256
+norm_batch: all # SyncBN
 model:
   size: paper
   attention: sh

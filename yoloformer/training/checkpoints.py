@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import safetensors.torch
 from pydantic import BaseModel
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from yoloformer.data.shards import checksum
 from yoloformer.errors import UserError
 from yoloformer.model.network import Blueprint
-from yoloformer.model.weights import serialize
+from yoloformer.model.weights import save_tensors
 from yoloformer.storage import Location
 
 FORMAT_VERSION = 1
@@ -30,6 +31,7 @@ class Progress(BaseModel):
     seconds: float = 0
     loss_scale: float = 2.0**12
     """Used under float16 only."""
+    steps_at_loss_scale: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0
     window: dict[str, float] = {}
@@ -43,7 +45,7 @@ class Checkpoint(NamedTuple):
     blueprint: Blueprint
     progress: Progress
     state: State
-    """`network`; after step 0 also `average` and `optimizer`; and `best` if an earlier step scored better."""
+    """`network`; after step 0 also `average` (the EMA) and `optimizer`; and `best` if an earlier step scored better."""
 
 
 class Checkpoints:
@@ -57,14 +59,16 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         blueprint, progress, state = checkpoint
-        data = serialize({f"{group}:{name}": t for group, tensors in state.items() for name, t in tensors.items()})
+        with (self._folder_of(progress.step) / TENSORS).staged() as path:
+            save_tensors(path, {f"{group}:{name}": t for group, part in state.items() for name, t in part.items()})
+            with pa.memory_map(str(path)) as file:
+                digest = checksum(file.read_buffer())
         marker = {
             "version": FORMAT_VERSION,
-            "checksum": checksum(data),
+            "checksum": digest,
             "blueprint": blueprint.model_dump(mode="json"),
             "progress": progress.model_dump(),
         }
-        (self._folder_of(progress.step) / TENSORS).write_bytes(data)
         (self._folder_of(progress.step) / MARKER).write_bytes(json.dumps(marker).encode())
         earlier = [step for step in self.steps() if step <= progress.step]
         whole = [step for step in earlier if (self._folder_of(step) / MARKER).is_file()]

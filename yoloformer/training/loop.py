@@ -1,182 +1,155 @@
 """The one training loop. Every worker calls `train`, in the user's process or under any launcher."""
 
-import math
 import time
 from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
-import cv2
 import torch
 
-from yoloformer.data.loader import TrainingChunks
-from yoloformer.devices import keep_freed_memory
 from yoloformer.errors import UserError
 from yoloformer.evaluation.match_file import save_matches, split_digest
 from yoloformer.evaluation.voc import score_matches
-from yoloformer.model.loss import LOSS_NAMES
 from yoloformer.training import planning
-from yoloformer.training.checkpoints import Checkpoint, Checkpoints
-from yoloformer.training.journal import Journal
-from yoloformer.training.run import Job, Plan, Result
-from yoloformer.training.team import Team
-from yoloformer.training.trainer import StepResult, Trainer
-from yoloformer.training.validation import match_split
+from yoloformer.training.checkpointer import Checkpointer
+from yoloformer.training.checkpoints import Checkpoints
+from yoloformer.training.distributed import ProcessGroup
+from yoloformer.training.lease import RunLease
+from yoloformer.training.memory import way_to_fit
+from yoloformer.training.metrics import MetricLogger
+from yoloformer.training.run import Heartbeat, Job, Result
+from yoloformer.training.trainer import Requests, StepResult
+from yoloformer.training.validation import match_split, validation_dtype
+from yoloformer.training.worker import start_worker
 
-MOST_SKIPS_IN_A_ROW = 20  # enough for float16's loss scale to come down from any start
-MOST_LOADERS = 16
-CORES_PER_CPU_LOADER = 8
+MAX_SKIPS_IN_A_ROW = 20  # enough for float16's loss scale to come down from any start
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+OUT_OF_SHARED_MEMORY = ("/dev/shm", "shared memory")  # as NCCL and PyTorch's loaders word it
+
+Outcome = dict[str, Any]
+"""Fields of a `Result`."""
 
 
-def train(job: Job, team: Team, should_stop: Callable[[], bool] = lambda: False) -> None:
+def train(job: Job, group: ProcessGroup, should_stop: Callable[[], bool] = lambda: False) -> None:
     """Continues the run from its latest checkpoint, and leaves the outcome in its `result.json`."""
     try:
-        loaders = _share_cores(job, team)
-        journal = _resume(job, team, loaders)
-        outcome = _run_steps(journal, loaders, should_stop) or _finish(journal)
+        with closing(RunLease(job, group.is_main)) as lease:
+            Loop(job, group, lease).run(should_stop)
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
-            raise _out_of_memory(job, team) from None
+            raise _out_of_memory(job, group) from None
+        if any(text in str(error) for text in OUT_OF_SHARED_MEMORY):
+            raise UserError("/dev/shm is full. Enlarge it, as with Docker's --shm-size, or lower --loaders.") from error
         raise
-    if journal.may_write():
-        progress = journal.progress
-        job.run.write(Result(launch=job.launch, step=progress.step, seconds=progress.seconds, **outcome))
 
 
-def _run_steps(journal: Journal, loaders: int, should_stop: Callable[[], bool]) -> dict[str, Any] | None:
-    """The outcome, if the run ends before its last step."""
-    job, team, trainer, progress = journal.job, journal.team, journal.trainer, journal.progress
-    total, split = journal.plan.total_steps, job.config.validation.split
-    validation_interval = planning.validation_interval(job.config, total, journal.steps_per_epoch)
-    blocks = trainer.network.backbone.block_count
-    chunks = TrainingChunks.of(job.config, job.dataset, total, blocks, team.rank, team.size)
-    batches = chunks.steps(progress.step, loaders, pinned=team.device.type == "cuda")
-    while progress.step < total:
-        journal.beat()
-        asked_at = time.perf_counter()
-        batch = next(batches)
-        waited = time.perf_counter() - asked_at
-        result = trainer.step(batch, progress.step, total, journal.loss_scale, should_stop() or journal.stop_requested)
-        journal.record_step(result, waited)
-        if progress.skipped_in_a_row >= (MOST_SKIPS_IN_A_ROW if progress.step < total else 2):
-            return {"status": "diverged", "message": _divergence(journal, result)}
-        at_milestone = progress.step % validation_interval == 0 or progress.step == total
-        if at_milestone and job.dataset.size(split):
-            scores = score_matches(match_split(trainer.average, job.dataset, split, team), job.dataset.manifest.classes)
-            journal.record_scores(split, scores)
-            journal.keep_if_best(scores)
-        if at_milestone or result.stop or journal.checkpoint_is_due:
-            journal.save_checkpoint()
-        if result.stop and progress.step < total:
-            return {"status": "interrupted"}
-    return None
+class Loop:
+    def __init__(self, job: Job, group: ProcessGroup, lease: RunLease) -> None:
+        self.job, self.group, self.lease = job, group, lease
+        self.worker, self.plan, resumed = start_worker(job, group)
+        self.trainer, self.progress = self.worker.trainer, resumed.progress
+        lease.write("plan", partial(job.run.write, self.plan), large=True)  # in line before any checkpoint
+        self.metrics = MetricLogger(job, lease, self.progress, self.plan.total_steps)
+        self.checkpointer = Checkpointer(job, lease, self.trainer, resumed)
+
+    def run(self, should_stop: Callable[[], bool]) -> None:
+        outcome = self._run_steps(should_stop) or self._finish()
+        result = Result(launch=self.job.launch, step=self.progress.step, seconds=self.progress.seconds, **outcome)
+        self.lease.flush()  # a result says that all else is there
+        self.lease.write("result", partial(self.job.run.write, result))
+        self.lease.flush()
+
+    def _run_steps(self, should_stop: Callable[[], bool]) -> Outcome | None:
+        """The outcome, if the run ends before its last step."""
+        metrics, progress, total = self.metrics, self.progress, self.plan.total_steps
+        validation_interval = planning.validation_interval(self.job.config, total, metrics.steps_per_epoch)
+        batches = self.worker.steps(progress.step, total)
+        for step in range(progress.step, total):
+            self.lease.beat(self._heartbeat(step))
+            asked_at = time.perf_counter()
+            batch = next(batches)
+            waited = time.perf_counter() - asked_at
+            requests = Requests(stop=should_stop() or self.lease.stop_requested, save=self.checkpointer.is_due)
+            metrics.add_step(self.trainer.step(batch, step, total, requests), waited)
+
+            # The newest step stays unread, so that the device has work, unless the weights are wanted now.
+            at_milestone = (step + 1) % validation_interval == 0 or step + 1 == total
+            stop, save = False, at_milestone
+            while len(metrics.unread) > (0 if save else 1):
+                result = metrics.read_oldest_step()
+                if progress.skipped_in_a_row >= (MAX_SKIPS_IN_A_ROW if progress.step < total else 2):
+                    return {"status": "diverged", "message": self._divergence(result)}
+                stop |= result.requests.stop
+                save |= stop or result.requests.save
+            if at_milestone:
+                self._validate()
+            if save:
+                self.checkpointer.save_checkpoint()
+                metrics.tick()
+            if stop and progress.step < total:
+                return {"status": "interrupted"}
+        return None
+
+    def _validate(self) -> None:
+        dataset, split, trainer = self.job.dataset, self.job.config.validation.split, self.trainer
+        if dataset.size(split):
+            matches = match_split(trainer.ema.network, dataset, split, self.group, validation_dtype(trainer))
+            scores = score_matches(matches, dataset.manifest.classes)
+            self.metrics.add_scores(split, scores)
+            self.checkpointer.keep_if_best(scores)
+
+    def _finish(self) -> Outcome:
+        """Saves the chosen weights, and scores them in float32, as `eval` would."""
+        dataset, network, best = self.job.dataset, self.trainer.ema.network, self.checkpointer.best
+        self.checkpointer.save_model()
+        chosen_on = self.job.config.validation.split if best else None
+        if best:
+            network.load_state_dict(best.wait())
+        held_out = [split for split in ("val", "test") if dataset.size(split)]
+        was_mixed = validation_dtype(self.trainer) in (torch.float16, torch.bfloat16)
+        scores: dict[str, Any] = {}
+        for split in held_out:
+            is_reported = split == held_out[-1]
+            if split == chosen_on and not is_reported and not was_mixed:
+                scores[split] = dict(self.progress.best_scores or {})
+            else:
+                matches = match_split(network, dataset, split, self.group)
+                final = score_matches(matches, dataset.manifest.classes)
+                scores[split] = final.as_json()
+                if is_reported:
+                    self.lease.write("matches", partial(save_matches, self.job.run.location, matches))
+                if split != chosen_on:
+                    self.metrics.add_scores(split, final)
+            scores[split]["data"] = split_digest(dataset.manifest, split)
+            scores[split]["notes"] = dataset.manifest.near_copy_notes(split)
+        return {"status": "finished", "best_step": self.progress.best_step, "chosen_on": chosen_on, "scores": scores}
+
+    def _heartbeat(self, step: int) -> Heartbeat:
+        return Heartbeat(
+            launch=self.job.launch,
+            step=step,
+            steps_per_epoch=self.metrics.steps_per_epoch,
+            workers=self.group.world_size,
+            notes=self.worker.notes,
+            **self.plan.model_dump(),
+        )
+
+    def _divergence(self, result: StepResult) -> str:
+        with_muon = self.job.config.optimizer.name == "muon"
+        rates = "--optimizer.lr and --optimizer.muon-lr" if with_muon else "--optimizer.lr"
+        return (
+            f"Training diverged: the {result.culprit} has not been finite since step "
+            f"{self.progress.step - self.progress.skipped_in_a_row + 1}. Lower {rates}, and train into a new --out."
+        )
 
 
-def _finish(journal: Journal) -> dict[str, Any]:
-    """Saves the chosen weights, and scores them on the split that had no say in the choice."""
-    job, progress, network = journal.job, journal.progress, journal.trainer.average
-    journal.save_model()
-    chosen_on = None
-    scores: dict[str, Any] = {}
-    if journal.best:
-        network.load_state_dict(journal.best)
-        chosen_on = job.config.validation.split
-        scores[chosen_on] = progress.best_scores
-    held_out = [split for split in ("val", "test") if job.dataset.size(split)]
-    for split in held_out:
-        is_reported = split == held_out[-1]
-        if is_reported or split not in scores:
-            matches = match_split(network, job.dataset, split, journal.team)
-            if is_reported and journal.may_write():
-                save_matches(job.run.location, matches)
-        if split not in scores:
-            final = score_matches(matches, job.dataset.manifest.classes)
-            journal.record_scores(split, final)
-            scores[split] = final.as_json()
-    data = {split: split_digest(job.dataset.manifest, split) for split in held_out}
-    return {
-        "status": "finished",
-        "best_step": progress.best_step,
-        "chosen_on": chosen_on,
-        "scores": {
-            split: scores[split] | {"data": data[split], "notes": job.dataset.manifest.near_copy_notes(split)}
-            for split in held_out
-        },
-    }
-
-
-def _resume(job: Job, team: Team, loaders: int) -> Journal:
-    checkpoint, plan = _agreed_checkpoint(job, team), team.agree(job.run.read(Plan))
-    precision, compiled = team.agree(planning.choose_arithmetic(job, team, plan))
-    trainer = Trainer(checkpoint.blueprint, job.config, team, precision)
-    trainer.load_state(checkpoint.state)
-    if compiled:
-        trainer.compile()
-
-    def rewind() -> None:
-        trainer.load_state(checkpoint.state)
-        if team.leads:
-            Checkpoints(job.run.location).save(checkpoint._replace(state=trainer.state()))
-
-    if plan:
-        total = plan.total_steps
-    elif job.config.minutes:
-        total = planning.steps_in_time(job, team, trainer, loaders, rewind)
-    else:
-        total = planning.planned_steps(job.config, job.dataset.size("train"))
-    plan = Plan(total_steps=total, device=team.device.type, precision=precision, compile=compiled)
-    journal = Journal(job, team, trainer, plan, checkpoint)
-    if journal.may_write():
-        job.run.write(plan)
-    return journal
-
-
-def _agreed_checkpoint(job: Job, team: Team) -> Checkpoint:
-    checkpoints = Checkpoints(job.run.location)
-    checkpoint = checkpoints.latest() if team.leads else None
-    step = team.agree(checkpoint.progress.step if checkpoint else None)
-    if step is not None and not team.leads:
-        checkpoint = checkpoints.load(step)
-    if checkpoint is None:
-        raise UserError(f"Worker {team.rank} cannot read {checkpoints.folder}. Put --out where every node can.")
-    return checkpoint
-
-
-def usual_loaders(team: Team) -> int:
-    return team.cores // CORES_PER_CPU_LOADER if team.device.type == "cpu" else min(team.cores - 1, MOST_LOADERS)
-
-
-def _share_cores(job: Job, team: Team) -> int:
-    """Sets PyTorch's threads, and returns the number of loader processes."""
-    loaders = usual_loaders(team) if job.placement.loaders is None else job.placement.loaders
-    torch.set_num_threads(max(1, team.cores - loaders))
-    cv2.setNumThreads(0)  # its threads would only contend with PyTorch's
-    if team.device.type == "cpu":
-        keep_freed_memory()
-    torch.backends.cudnn.benchmark = True
-    return loaders
-
-
-def _divergence(journal: Journal, result: StepResult) -> str:
-    progress = journal.progress
-    values = zip(
-        (*(f"{name} loss" for name in LOSS_NAMES), "gradient"), (*result.losses, result.gradient_norm), strict=True
-    )
-    culprit = next(name for name, value in values if not math.isfinite(value))
-    rates = (
-        "--optimizer.lr and --optimizer.muon-lr" if journal.job.config.optimizer.name == "muon" else "--optimizer.lr"
-    )
-    return (
-        f"Training diverged: the {culprit} has not been finite since step "
-        f"{progress.step - progress.skipped_in_a_row + 1}. Lower {rates}, and train into a new --out."
-    )
-
-
-def _out_of_memory(job: Job, team: Team) -> UserError:
-    chunk = job.config.chunk_size
-    smaller = [size for size in range(max(2, team.size), chunk // 2 + 1) if job.config.batch_size % size == 0]
-    remedy = f"Set --norm-batch {smaller[-1]}, which keeps the batch size" if smaller else "Lower --image-size"
+def _out_of_memory(job: Job, group: ProcessGroup) -> UserError:
+    """For when the estimate before the first step was too low, or another program has taken the memory."""
+    config = job.config
+    images = -(-config.norm_batch // max(1, group.world_size // config.micro_batches))
+    is_new = not any(Checkpoints(job.run.location).steps())
     return UserError(
-        f"Out of memory on {team.device}, with {-(-chunk // team.size)} images of {job.config.image_size} px at once. "
-        f"{remedy}, or add --workers."
+        f"Out of memory on {group.device}, with {images} images of {config.image_size} px at once. "
+        + way_to_fit(config, group.world_size, images // 2, is_new)
     )

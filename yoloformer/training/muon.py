@@ -1,7 +1,7 @@
 """Muon: momentum whose step is made orthogonal. PyTorch's own refuses convolution kernels."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,27 +23,42 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
+    found_inf: Tensor
+    """1 if the next step is to change nothing, or else 0; as for PyTorch's fused optimizers."""
+
     def __init__(
-        self, kernels: Iterable[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
+        self, kernels: list[Tensor], lr: float, momentum: float, weight_decay: float, dtype: torch.dtype
     ) -> None:
         super().__init__(kernels, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self.dtype = dtype
+        self.dtype, self.found_inf = dtype, kernels[0].new_zeros(())
+        by_shape = defaultdict(list)  # kernels of one shape share their matrix products
+        for kernel in kernels:
+            by_shape[kernel.shape].append(kernel)
+        self.stacks = [(alike, torch.zeros_like(_stacked(alike))) for alike in by_shape.values()]
+        for alike, momenta in self.stacks:
+            for kernel, momentum_of_kernel in zip(alike, _unstacked(momenta), strict=True):
+                self.state[kernel]["momentum"] = momentum_of_kernel
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
-        by_shape = defaultdict(list)  # kernels of one shape share their matrix products
-        for kernel in group["params"]:
-            by_shape[kernel.shape].append(kernel)
-            if kernel not in self.state:
-                self.state[kernel]["momentum"] = torch.zeros_like(kernel)
-        for (outputs, inputs, height, width), kernels in by_shape.items():
-            gradients, momenta = [k.grad for k in kernels], [self.state[k]["momentum"] for k in kernels]
-            torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-            lookahead = torch._foreach_lerp(gradients, momenta, group["momentum"])
-            # Flattened in channels-last order, which is how the kernels lie in memory.
-            matrices = torch.stack([step.permute(0, 2, 3, 1) for step in lookahead]).flatten(2).to(self.dtype)
-            steps = orthogonalized(matrices).to(kernels[0].dtype).unflatten(2, (height, width, inputs))
-            torch._foreach_mul_(kernels, 1 - group["lr"] * group["weight_decay"])
-            scale = max(1, outputs / (inputs * height * width)) ** 0.5
-            torch._foreach_add_(kernels, steps.permute(0, 1, 4, 2, 3).unbind(), alpha=-group["lr"] * scale)
+        skipped = self.found_inf > 0
+        taken = (~skipped).to(group["params"][0].dtype)
+        pull = taken * (1 - group["momentum"])
+        torch._foreach_mul_(group["params"], 1 - taken * (group["lr"] * group["weight_decay"]))
+        for kernels, momenta in self.stacks:
+            gradients = _stacked([kernel.grad for kernel in kernels]).masked_fill_(skipped, 0)
+            momenta.lerp_(gradients, pull)
+            matrices = gradients.lerp_(momenta, group["momentum"]).masked_fill_(skipped, 0).flatten(2)
+            steps = orthogonalized(matrices.to(self.dtype)).to(momenta.dtype).contiguous().view_as(momenta)
+            scale = max(1, matrices.shape[1] / matrices.shape[2]) ** 0.5
+            torch._foreach_add_(kernels, _unstacked(steps), alpha=-group["lr"] * scale)
+
+
+def _stacked(kernels: list[Any]) -> Tensor:
+    """(kernels, outputs, height, width, inputs): channels-last, which is how they lie in memory."""
+    return torch.stack([kernel.permute(0, 2, 3, 1) for kernel in kernels])
+
+
+def _unstacked(stack: Tensor) -> tuple[Tensor, ...]:
+    return stack.permute(0, 1, 4, 2, 3).unbind()

@@ -2,32 +2,32 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from yoloformer.config import Config
+from yoloformer.config import ResolvedConfig
 from yoloformer.model.network import YoloFormer
 from yoloformer.training.muon import Muon
 
-COUPLED_DECAY, DECOUPLED_DECAY = 0.0005, 0.05
 NOT_FOR_MUON = ("head.output.", "head.class_output.", "backbone.stem.", "backbone.body.")
 
 
-def rate_factor(step: int, total_steps: int, warmup: float) -> float:
-    """A line from 0 up to 1, then a cosine down to 0."""
+def lr_schedule(step: int, total_steps: int, warmup: float) -> float:
+    """The share of the peak rate: a line from 0 up to 1, then a cosine down to 0."""
     done = (step + 0.5) / total_steps
     return done / warmup if done < warmup else (1 + math.cos(math.pi * (done - warmup) / (1 - warmup))) / 2
 
 
 class Optimizers:
-    def __init__(self, network: YoloFormer, config: Config, muon_dtype: torch.dtype) -> None:
+    """The network's optimizers as one. Its parameters must have gradients."""
+
+    def __init__(self, network: YoloFormer, config: ResolvedConfig, muon_dtype: torch.dtype) -> None:
         self.settings = settings = config.optimizer
         decay = config.regularizer.l2
-        if decay is None:
-            decay = COUPLED_DECAY if settings.name == "sgd" else DECOUPLED_DECAY
-        for_muon, grouped = [], defaultdict(list)
+        for_muon: list[Tensor] = []
+        grouped = defaultdict(list)
         self.parameters = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
         for name, parameter in self.parameters.items():
             is_kernel = parameter.ndim == 4
@@ -37,21 +37,28 @@ class Optimizers:
                 scale = settings.backbone_lr_scale if name.startswith("backbone.body.") else 1
                 grouped[settings.lr * scale, decay * is_kernel].append(parameter)
         groups = [{"params": members, "lr": lr, "weight_decay": wd} for (lr, wd), members in grouped.items()]
-        self.parts: list[torch.optim.Optimizer] = [
+        fused = (
             torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
             if settings.name == "sgd"
             else torch.optim.AdamW(groups, betas=(settings.momentum, 0.99), fused=True)
-        ]
+        )
+        # A skipped step makes the state, which SGD would leave unset if its first real step were skipped.
+        _step(fused, torch.ones((), device=next(network.parameters()).device))
+        self.parts: list[torch.optim.Optimizer] = [fused]
         if for_muon:
             self.parts.append(Muon(for_muon, settings.muon_lr, settings.momentum, decay, muon_dtype))
-        self.peaks = [(group, group["lr"]) for part in self.parts for group in part.param_groups]
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+        self.peaks = [group["lr"] for group in self.param_groups]
+        self.load_state({})
 
-    def step(self, step: int, total_steps: int) -> None:
-        factor = rate_factor(step, total_steps, self.settings.warmup)
-        for group, peak in self.peaks:
+    def step(self, step: int, total_steps: int, finite: Tensor) -> None:
+        """Changes nothing unless `finite`, which stays on the device."""
+        factor = lr_schedule(step, total_steps, self.settings.warmup)
+        for group, peak in zip(self.param_groups, self.peaks, strict=True):
             group["lr"] = peak * factor
+        found_inf = (~finite).float()
         for part in self.parts:
-            part.step()
+            _step(part, found_inf)
 
     def state(self) -> dict[str, Tensor]:
         """Keyed by `parameter name/slot`."""
@@ -63,16 +70,12 @@ class Optimizers:
             if value is not None
         }
 
-    def load_state(self, tensors: dict[str, Tensor]) -> None:
-        slots: dict[Tensor, dict[str, Any]] = defaultdict(dict)
-        for key, value in tensors.items():
-            name, _, slot = key.partition("/")
-            parameter = self.parameters[name]
-            # Fused optimizers need their state laid out as its parameter is.
-            placed = (
-                value.to(parameter.device, copy=True) if slot == "step" else torch.empty_like(parameter).copy_(value)
-            )
-            slots[parameter][slot] = placed
-        for part in self.parts:
-            part.state.clear()
-            part.state.update({p: slots[p] for group in part.param_groups for p in group["params"] if p in slots})
+    def load_state(self, tensors: Mapping[str, Tensor]) -> None:
+        """No tensors at all are the state before the first step."""
+        for key, value in self.state().items():
+            value.copy_(tensors[key]) if tensors else value.zero_()
+
+
+def _step(optimizer: torch.optim.Optimizer, found_inf: Tensor) -> None:
+    optimizer.found_inf = found_inf  # type: ignore[attr-defined]  # how GradScaler has a fused optimizer skip a step
+    optimizer.step()

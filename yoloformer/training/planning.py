@@ -5,66 +5,66 @@ import statistics
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
-import torch
-
-from yoloformer.config import Config
-from yoloformer.data.loader import TrainingChunks
+from yoloformer.config import ResolvedConfig
+from yoloformer.data.loader import Batch
 from yoloformer.data.sampler import steps_per_epoch
+from yoloformer.devices import has_bfloat16
 from yoloformer.errors import UserError
+from yoloformer.training.checkpoints import Checkpoint, Checkpoints
+from yoloformer.training.defaults import epochs_between_validations
+from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.run import Job, Plan
-from yoloformer.training.team import Team
-from yoloformer.training.trainer import Trainer
-from yoloformer.training.validation import match_split
+from yoloformer.training.trainer import PendingStep, Requests, Trainer
+from yoloformer.training.validation import match_split, validation_dtype
 
-VALIDATIONS, MOST_EPOCHS_UNVALIDATED = 5, 10
 # Compiling costs about 7 s on a CPU the first time and 2 s after, and minutes on a GPU.
 PIXELS_WORTH_COMPILING = {"cpu": 1e8, "cuda": 2e10}
 MINUTES_WORTH_COMPILING = {"cpu": 0.7, "cuda": 20}
 SHARE_OF_MISH_WITH_A_BACKBONE = 0.4
-WARM_UP_STEPS, LEAST_TIMED_STEPS, TIMED_SHARE, MOST_TIMED_SECONDS = 2, 3, 0.04, 20
+WARM_UP_STEPS, MIN_TIMED_STEPS, TIMED_SHARE, MAX_TIMED_SECONDS = 2, 3, 0.04, 20
 TIMED_IMAGES = 16
 CLOSING_SECONDS = 2
+ENDLESS = 10**9  # steps; a run so long keeps its learning rate near 0
 
 
-def planned_steps(config: Config, images: int) -> int:
+def planned_steps(config: ResolvedConfig, images: int) -> int:
     """The length of a run that is not given in minutes."""
-    per_epoch = steps_per_epoch(images, config.batch_size)
-    return per_epoch * (config.epochs or max(config.min_epochs, -(-config.min_steps // per_epoch)))
+    assert config.epochs
+    return config.epochs * steps_per_epoch(images, config.batch_size)
 
 
-def validation_interval(config: Config, total_steps: int, per_epoch: int) -> int:
+def validation_interval(config: ResolvedConfig, total_steps: int, per_epoch: int) -> int:
     """In steps."""
-    epochs = config.validation.every or min(-(-total_steps // (per_epoch * VALIDATIONS)), MOST_EPOCHS_UNVALIDATED)
-    return epochs * per_epoch
+    return per_epoch * (config.validation.every or epochs_between_validations(total_steps / per_epoch))
 
 
-def choose_arithmetic(job: Job, team: Team, saved: Plan | None) -> tuple[str, bool]:
-    """The precision, and whether to compile. A resumed run keeps both unless its device or a flag has changed."""
-    device, placement = team.device.type, job.placement
-    if saved and saved.device != device:
-        saved = None
-    precision: str = placement.precision
-    if precision == "auto":
-        precision = saved.precision if saved else quickest_precision(team.device)
-    if precision == "float64" and device == "mps":
+def choose_precision(asked: str, group: ProcessGroup, saved: Plan | None = None) -> str:
+    """One that every worker's device has. A resumed run keeps its own, unless they lack it or a flag has changed."""
+    device, bfloat16 = group.device.type, all(group.all_gather(has_bfloat16(group.device)))
+    if asked == "float64" and device == "mps":
         raise UserError("--precision float64 does not run on MPS. Add --device cpu.")
-    can_compile = precision != "float64" and device != "mps" and _has_compiler()
-    if placement.compile and not can_compile:
+    if asked == "bfloat16" and device == "cuda" and not bfloat16:
+        raise UserError("--precision bfloat16 needs GPUs of the Ampere generation or later. Use --precision auto.")
+    if asked != "auto":
+        return asked
+    if saved and saved.device == device and (bfloat16 or saved.precision != "bfloat16"):
+        return saved.precision
+    return "bfloat16" if bfloat16 else "float16" if device == "cuda" else "float32"
+
+
+def should_compile(job: Job, group: ProcessGroup, precision: str, saved: Plan | None) -> bool:
+    """A resumed run does as it did, unless its device or a flag has changed."""
+    device = group.device.type
+    can_compile = precision != "float64" and device != "mps" and all(group.all_gather(_has_compiler()))
+    if job.placement.compile and not can_compile:
         raise UserError("--compile needs a C++ compiler, a CPU or CUDA, and a precision other than float64.")
-    if placement.compile is not None:
-        return precision, placement.compile
-    return precision, can_compile and (saved.compile if saved else _worth_compiling(job, team))
-
-
-def quickest_precision(device: torch.device) -> str:
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():  # without the instructions it is far slower
-        return "bfloat16"
-    return "float32"
+    if job.placement.compile is not None:
+        return job.placement.compile
+    return can_compile and (saved.compile if saved and saved.device == device else _worth_compiling(job, group))
 
 
 def _has_compiler() -> bool:
@@ -73,47 +73,58 @@ def _has_compiler() -> bool:
     return sys.platform == "linux" and shutil.which("g++") is not None and headers.exists()
 
 
-def _worth_compiling(job: Job, team: Team) -> bool:
-    config, device = job.config, team.device.type
+def _worth_compiling(job: Job, group: ProcessGroup) -> bool:
+    config, device = job.config, group.device.type
     share = SHARE_OF_MISH_WITH_A_BACKBONE if device == "cpu" and config.model.backbone else 1
     if config.minutes:
         return config.minutes * share >= MINUTES_WORTH_COMPILING[device]
     pixels = planned_steps(config, job.dataset.size("train")) * config.batch_size * config.image_size**2
-    return pixels * share / team.size >= PIXELS_WORTH_COMPILING[device]
+    return pixels * share / group.world_size >= PIXELS_WORTH_COMPILING[device]
 
 
-def steps_in_time(job: Job, team: Team, trainer: Trainer, loaders: int, rewind: Callable[[], None]) -> int:
-    """How many steps fit into --minutes, by a short timing. `rewind` undoes its steps and saves a checkpoint."""
-    config, dataset = job.config, job.dataset
-    step_seconds = _time_steps(job, team, trainer, loaders)
-    sample = min(TIMED_IMAGES * team.size, dataset.size("train"))
-    _, image_seconds = (_seconds(lambda: match_split(trainer.average, dataset, "train", team, sample)) for _ in "12")
-    checkpoint_seconds = _seconds(rewind)
-    validated = config.validation.split
-    validation_seconds = dataset.size(validated) * image_seconds / sample + checkpoint_seconds
-    last_images = sum(dataset.size(split) for split in ("val", "test") if split != validated)
-    budget = job.seconds_left - last_images * image_seconds / sample - CLOSING_SECONDS
-    step_seconds *= 1 + checkpoint_seconds / (job.placement.checkpoint_minutes * 60)
+def steps_in_time(job: Job, trainer: Trainer, batches: Iterator[list[Batch]], first: Checkpoint) -> int:
+    """How many steps fit into --minutes, by a short timing. It leaves `first` loaded again."""
+    config, dataset, group = job.config, job.dataset, trainer.group
+    step_seconds = _time_steps(job, trainer, batches)
+    sample = min(TIMED_IMAGES * group.world_size, dataset.size("train"))
+
+    def validate() -> None:
+        match_split(trainer.ema.network, dataset, "train", group, validation_dtype(trainer), sample)
+
+    validate()  # the first call is slower
+    image_seconds = _seconds(validate) / sample
+    trainer.load(first)
+    # The last checkpoint is waited for, and on a CPU the others take their time from the steps.
+    save = partial(Checkpoints(job.run.location).save, trainer.checkpoint(first.progress))
+    checkpoint_seconds = _seconds(save) if group.is_main else 0
+    stolen_seconds = checkpoint_seconds if group.device.type == "cpu" else 0
+    validation_seconds = dataset.size(config.validation.split) * image_seconds + stolen_seconds
+    last_images = dataset.size("val") + dataset.size("test")
+    budget = job.seconds_left - last_images * image_seconds - checkpoint_seconds - CLOSING_SECONDS
+    step_seconds *= 1 + stolen_seconds / (job.placement.checkpoint_minutes * 60)
     per_epoch = steps_per_epoch(dataset.size("train"), config.batch_size)
     unchecked = max(1, int(budget / step_seconds))
     validations = -(-unchecked // validation_interval(config, unchecked, per_epoch))
-    return team.agree(max(1, int(budget / (step_seconds + validations * validation_seconds / unchecked))))
+    return group.broadcast(max(1, int(budget / (step_seconds + validations * validation_seconds / unchecked))))
 
 
-def _time_steps(job: Job, team: Team, trainer: Trainer, loaders: int) -> float:
-    endless = 10**9  # keeps the learning rate near 0
-    blocks = trainer.network.backbone.block_count
-    chunks = TrainingChunks.of(job.config, job.dataset, endless, blocks, team.rank, team.size)
-    allowed = min(TIMED_SHARE * 60 * (job.config.minutes or 0), MOST_TIMED_SECONDS)
+def _time_steps(job: Job, trainer: Trainer, batches: Iterator[list[Batch]]) -> float:
+    """As the loop runs them, with each result read after the next step has been launched."""
+    allowed = min(TIMED_SHARE * 60 * (job.config.minutes or 0), MAX_TIMED_SECONDS)
     durations: list[float] = []
+    earlier: PendingStep | None = None
     last = time.perf_counter()
-    for step, batch in enumerate(chunks.steps(0, loaders, pinned=team.device.type == "cuda")):
+    for step, batch in enumerate(batches):
         timed = durations[WARM_UP_STEPS:]
-        result = trainer.step(batch, step, endless, stop=len(timed) + 1 >= LEAST_TIMED_STEPS and sum(timed) > allowed)
+        # This step and the next will still be timed.
+        enough = len(timed) + 2 >= MIN_TIMED_STEPS and sum(timed) + 2 * max(timed, default=0) > allowed
+        pending = trainer.step(batch, step, ENDLESS, Requests(stop=enough))
+        stop = earlier is not None and earlier.result().requests.stop
         durations.append(time.perf_counter() - last)
         last += durations[-1]
-        if result.stop:
+        if stop:
             break
+        earlier = pending
     return statistics.median(durations[WARM_UP_STEPS:])
 
 

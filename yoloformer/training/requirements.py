@@ -7,10 +7,10 @@ from yoloformer.storage import Location
 
 
 def check_settings(config: Config, placement: Placement) -> None:
-    if placement.workers[1] > config.chunk_size:
-        flag = "--norm-batch" if config.norm_batch else "--batch-size"
+    if config.batch_size and placement.workers[1] > config.batch_size:
         raise UserError(
-            f"{placement.workers[1]} workers cannot share {config.chunk_size} images. Raise {flag}, or lower --workers."
+            f"{placement.workers[1]} workers cannot share a batch of {config.batch_size} images. "
+            "Lower --workers, or give a new run a larger --batch-size."
         )
 
 

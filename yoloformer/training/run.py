@@ -11,12 +11,13 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 import yoloformer
-from yoloformer.config import Config, Placement, differences
+from yoloformer.config import Config, Placement, ResolvedConfig, differences
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.shards import checksum
 from yoloformer.errors import UserError, without_credentials
 from yoloformer.recipes import load_config
 from yoloformer.storage import Location
+from yoloformer.training.defaults import FIRST_RELEASE, filled_in, resolve
 
 FORMAT_VERSION = 1
 SOURCE_DATASET = "dataset"
@@ -32,6 +33,8 @@ class Launch(BaseModel):
     code: str
     placement: Placement
     stop: bool = False
+    defaults: dict[str, Any] = FIRST_RELEASE
+    """The values that the first launch gave to unset settings."""
 
 
 class Plan(BaseModel):
@@ -51,6 +54,9 @@ class Heartbeat(BaseModel):
     workers: int
     device: str
     precision: str
+    compile: bool = False
+    notes: list[str] = []
+    """What the workers did otherwise than they were asked or would by default."""
 
 
 class Result(BaseModel):
@@ -114,8 +120,11 @@ class Run:
         """Whole each time: object stores cannot append, and a resumed run drops the rows after its checkpoint."""
         (self.location / "metrics.jsonl").write_bytes("".join(json.dumps(row) + "\n" for row in rows).encode())
 
-    def require_same(self, config: Config, dataset: Dataset | None = None) -> None:
-        """Refuses a folder that holds another run, or anything that is not a run."""
+    def require_same(self, config: Config, dataset: Dataset | None = None, workers: int = 1) -> None:
+        """Refuses a folder that holds another run, or anything that is not a run.
+
+        Without the dataset it cannot know what an unset setting would be, and passes over it.
+        """
         if self.location.is_file():
             raise UserError(f"--out {self.location} is a file. Give a new folder.")
         if (launch := self.read(Launch)) is None:
@@ -124,25 +133,42 @@ class Run:
             return
         if launch.version > FORMAT_VERSION:
             raise UserError(f"{self.location} was written by a newer yoloformer. Upgrade to resume it.")
-        if self.is_stillborn:
+        if self.never_stepped:
             return
         changes = []
         if self.config_file.is_file():
-            changes = differences(self.config().flattened(), shareable(config).flattened())
+            changes = self._changes(shareable(config), dataset, workers)
         if dataset and launch.fingerprint != dataset.manifest.fingerprint:
             changes.append(f"its data, from {launch.dataset}, differs from what {dataset.location} holds now")
         if changes:
             raise UserError(f"{self.location} holds another run: {'; '.join(changes)}. Choose another --out.")
 
+    def _changes(self, config: Config, dataset: Dataset | None, workers: int) -> list[str]:
+        if dataset:
+            return differences(*(self.resolve(one, dataset, workers).flattened() for one in (self.config(), config)))
+        before, now = self.config().flattened(), config.flattened()
+        comparable = [name for name in now if {before[name], now[name]}.isdisjoint({None, "all"})]
+        return differences(*({name: values[name] for name in comparable} for values in (before, now)))
+
+    def resolve(self, config: Config, dataset: Dataset, workers: int) -> ResolvedConfig:
+        """A setting that was unset at the run's first launch, and still is, keeps the value that it got then."""
+        return resolve(config, dataset, workers, self._saved_defaults() or {})
+
+    def _saved_defaults(self) -> dict[str, Any] | None:
+        launch = self.read(Launch)
+        return launch.defaults if launch and self.config_file.is_file() and not self.never_stepped else None
+
     @property
-    def is_stillborn(self) -> bool:
+    def never_stepped(self) -> bool:
         """Whether it failed before its first step, so that other settings may be tried in the same folder."""
         result = self.read(Result)
         saved = [entry.base_name for entry in (self.location / "checkpoints").entries()]
         return result is not None and result.status == "failed" and saved in ([], ["step-00000000"])
 
-    def claim(self, config: Config, dataset: Dataset, placement: Placement) -> Launch:
-        if self.is_stillborn:
+    def claim(self, config: Config, dataset: Dataset, placement: Placement, started: float | None = None) -> "Job":
+        """Makes a new launch the only one that may write here, and saves its config with nothing left unset."""
+        resolved, saved = self.resolve(config, dataset, placement.workers[1]), self._saved_defaults()
+        if self.never_stepped:
             (self.location / "checkpoints").remove()
             self.remove(Plan)
             self.remove(Tracking)
@@ -152,11 +178,12 @@ class Run:
             fingerprint=dataset.manifest.fingerprint,
             code=code_version(),
             placement=placement,
+            defaults=filled_in(config, resolved) if saved is None else saved,
         )
         self.write(launch)
         self.remove(Result)
-        self.config_file.write_bytes(yaml.safe_dump(shareable(config).model_dump(), sort_keys=False).encode())
-        return launch
+        self.config_file.write_bytes(yaml.safe_dump(shareable(resolved).model_dump(), sort_keys=False).encode())
+        return Job(resolved, placement, dataset, self, launch.id, started or time.time())
 
     def owned_by(self, launch_id: str) -> Launch | None:
         """None once a newer launch has claimed the run."""
@@ -175,7 +202,7 @@ class Run:
 class Job:
     """What a driver hands to every worker."""
 
-    config: Config
+    config: ResolvedConfig
     placement: Placement
     dataset: Dataset
     run: Run

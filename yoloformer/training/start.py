@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from yoloformer.config import Config
+from yoloformer.config import Config, Placement
 from yoloformer.data.classes import match_classes
 from yoloformer.data.dataset import Dataset
 from yoloformer.errors import UserError, first_few
@@ -18,9 +18,29 @@ from yoloformer.model.head import ANCHORS_PER_CELL
 from yoloformer.model.network import Blueprint, YoloFormer
 from yoloformer.model.weights import read_weights
 from yoloformer.storage import Location
-from yoloformer.training.checkpoints import Checkpoint, Progress
+from yoloformer.terminal import say, short
+from yoloformer.training.checkpoints import Checkpoint, Checkpoints, Progress
+from yoloformer.training.run import Job, Run
 
 BOX_AND_OBJECTNESS = 5
+
+
+def begin_run(
+    run: Run, config: Config, dataset: Dataset, placement: Placement, started: float | None = None
+) -> tuple[Job, int]:
+    """Claims the run, and makes sure that it has a checkpoint. Returns that checkpoint's step too."""
+    checkpoints = Checkpoints(run.location)
+    if not run.never_stepped and (latest := checkpoints.latest()):
+        say(f"Resuming {short(run.location)} from step {latest.progress.step:,}.")
+        return run.claim(config, dataset, placement, started), latest.progress.step
+    if any(checkpoints.steps()):
+        raise UserError(f"Every checkpoint in {checkpoints.folder} is damaged. Restore one, or choose another --out.")
+    first, notes = first_checkpoint(config, dataset)  # before the claim: a failed download leaves no folder behind
+    for note in notes:
+        say(note)
+    job = run.claim(config, dataset, placement, started)
+    checkpoints.save(first)
+    return job, 0
 
 
 def first_checkpoint(config: Config, dataset: Dataset) -> tuple[Checkpoint, list[str]]:

@@ -1,127 +1,203 @@
-"""One optimizer step, and all the tensors that it changes."""
+"""One optimizer step, and all the tensors that it changes. The host launches it and goes on."""
 
-import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from yoloformer.config import Config
-from yoloformer.data.loader import Chunk
+from yoloformer.config import ResolvedConfig
+from yoloformer.data.loader import Batch
+from yoloformer.data.shares import Share
+from yoloformer.devices import HostCopy, autocast
 from yoloformer.model.backbone import TimmBackbone
 from yoloformer.model.head import Predictions
 from yoloformer.model.loss import LOSS_NAMES, detection_loss
-from yoloformer.model.network import Blueprint, YoloFormer
-from yoloformer.training.norm import compile_norms_with_mish, synchronize_norms
+from yoloformer.model.network import YoloFormer
+from yoloformer.training.checkpoints import Checkpoint, Progress
+from yoloformer.training.distributed import ProcessGroup, data_parallel
+from yoloformer.training.ema import EMA
+from yoloformer.training.ghost_norm import GhostBatchNorm
+from yoloformer.training.norm import RunningStatistics, replace_norms
 from yoloformer.training.optimizers import Optimizers
 from yoloformer.training.pretrained import freeze_first_layers, keep_depthwise_in_float32
-from yoloformer.training.team import Team
+from yoloformer.training.sync_norm import SyncBatchNorm
 
-LONGEST_AVERAGE = 10_000  # steps
+STEPS_BEFORE_SCALING_UP = 1000
+
+
+class Requests(NamedTuple):
+    """What one worker wants of all. They travel with a step, so that all learn of them at the same point."""
+
+    stop: bool = False
+    save: bool = False
 
 
 class StepResult(NamedTuple):
     losses: list[float]
     gradient_norm: float
-    stop: bool
-    """Whether any worker asked to stop."""
+    finite: bool
+    """If not, the step changed nothing."""
+    requests: Requests
+    """Of any worker."""
 
     @property
-    def finite(self) -> bool:
-        return math.isfinite(sum(self.losses) + self.gradient_norm)
+    def culprit(self) -> str:
+        """What was not finite."""
+        values = {f"{name} loss": loss for name, loss in zip(LOSS_NAMES, self.losses, strict=True)}
+        values["gradient"] = self.gradient_norm
+        return next((name for name, value in values.items() if not math.isfinite(value)), "variance of a layer")
+
+
+class PendingStep:
+    """A step that the device may still be working on."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = HostCopy(values)
+
+    def result(self) -> StepResult:
+        """Waits for this step, and not for those that were queued after it."""
+        *losses, stop, save, gradient_norm, finite = self._values.wait().tolist()
+        return StepResult(losses, gradient_norm, finite > 0, Requests(stop > 0, save > 0))
 
 
 class Trainer:
-    def __init__(self, blueprint: Blueprint, config: Config, team: Team, precision: str) -> None:
-        self.config, self.team = config, team
+    """Takes over `network`. `shares` holds every worker's, by rank."""
+
+    def __init__(
+        self, network: YoloFormer, config: ResolvedConfig, group: ProcessGroup, shares: Sequence[Share], precision: str
+    ) -> None:
+        self.config, self.group, self.share = config, group, shares[group.rank]
         self.dtype: torch.dtype = getattr(torch, precision)
         weights_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.network = YoloFormer(blueprint).to(team.device, weights_dtype)
-        self.average = copy.deepcopy(self.network).eval().requires_grad_(False)
-        if isinstance(self.network.backbone, TimmBackbone):
-            freeze_first_layers(self.network.backbone, config.optimizer.frozen_stride or 0)
-            if team.device.type == "cpu" and self.is_mixed:
-                keep_depthwise_in_float32(self.network.backbone)
-        synchronize_norms(self.network, team)
-        self.forward: Callable[..., Predictions] = self.network
-        self.optimizers = Optimizers(self.network, config, self.dtype if precision == "bfloat16" else weights_dtype)
-        # One buffer holds every gradient, the losses and the stop request: one collective, in a fixed order.
-        self.shared = _flat_gradients(self.network, spare=len(LOSS_NAMES) + 1)
-        self.gradients, self.losses, self.stop = self.shared.tensor_split([-len(LOSS_NAMES) - 1, -1])
-        self.live, self.averaged = _floats(self.network), _floats(self.average)
-        self.statistics = [buffer for buffer in self.network.buffers() if buffer.is_floating_point()]
-        self.clean_statistics = [buffer.clone() for buffer in self.statistics]
+        self.network = network.to(group.device, weights_dtype)
+        self.ema = EMA(network, config.optimizer.average)
+        if isinstance(network.backbone, TimmBackbone):
+            freeze_first_layers(network.backbone, config.optimizer.frozen_stride)
+            if group.device.type == "cpu" and self.dtype != weights_dtype:
+                keep_depthwise_in_float32(network.backbone)
 
-    def compile(self) -> None:
-        """The whole network on a GPU. On a CPU that would take minutes, and norm and Mish give most of the gain."""
-        if self.team.device.type == "cpu":
-            compile_norms_with_mish(self.network, self.team, self.dtype)
-        else:
-            self.forward = torch.compile(self.network, dynamic=False)
+        self.norm_group = group.subgroup([share.ranks for share in shares])
+        if self.share.is_shared:
+            replace_norms(network, partial(SyncBatchNorm, group=self.norm_group, images=config.norm_batch))
+        elif self.share.per_pass > 1:
+            replace_norms(network, partial(GhostBatchNorm, micro_batches=self.share.per_pass))
+        self.statistics = RunningStatistics(network)
+
+        # Gradients stay where they are, since DDP's buckets hold them and a CUDA graph would overwrite its own.
+        self.parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        for parameter in self.parameters:
+            parameter.grad = torch.zeros_like(parameter)
+        self.optimizers = Optimizers(network, config, self.dtype if precision == "bfloat16" else weights_dtype)
+        self.scaler = self._scaler(Progress())
+        self.parallel: DistributedDataParallel | None = None
+
+        # All that workers exchange besides gradients: one all-reduce, which backward hides too.
+        sizes = [len(LOSS_NAMES), len(Requests._fields), self.statistics.size]
+        self._totals = self.parameters[0].new_zeros(sum(sizes))
+        self._losses, self._requests, self._running = self._totals.split(sizes)
+
+    def connect(self, batch: Batch) -> None:
+        """Starts averaging gradients over the workers. Call it before the first step, and load a checkpoint after."""
+        if self.group.is_distributed:
+            self.parallel = data_parallel(self.network)
+            # DDP's buckets change after its first pass. A step in that pass would be summed in another order, and a
+            # resumed run would then differ from an unbroken one.
+            sum(part.sum() * 0 for part in self.forward(batch.to(self.group.device))).backward()  # type: ignore[union-attr]
 
     def step(
-        self, chunks: list[Chunk], step: int, total_steps: int, loss_scale: float = 1, stop: bool = False
-    ) -> StepResult:
+        self,
+        batches: Sequence[Batch],
+        step: int,
+        total_steps: int,
+        requests: Requests = Requests(),  # noqa: B008
+    ) -> PendingStep:
         """Changes nothing, on any worker, if the loss or the gradient is not finite."""
-        torch._foreach_copy_(self.clean_statistics, self.statistics)
-        self.shared.zero_()
-        for chunk in chunks:
-            losses = self._losses(chunk.to(self.team.device)) / len(chunks)
-            (losses.sum() * loss_scale).backward()
-            self.losses += losses.detach()
-        self.stop.fill_(stop)
-        self.team.sum(self.shared)
-        norm = torch.linalg.vector_norm(self.gradients) / loss_scale
-        *totals, stops, length = torch.cat([self.losses, self.stop, norm.view(1)]).tolist()  # the one host sync
-        result = StepResult(totals, length, stops > 0)
-        if not result.finite:
-            torch._foreach_copy_(self.statistics, self.clean_statistics)
-            return result
-        limit = self.config.optimizer.clip_norm
-        if (scale := (limit / length if limit and length > limit else 1) / loss_scale) != 1:
-            self.gradients *= scale
-        self.optimizers.step(step, total_steps)
-        # The window starts short, so that the random first weights are soon forgotten.
-        window = min(self.config.optimizer.average * total_steps, LONGEST_AVERAGE, 1 + step / 9)
-        torch._foreach_lerp_(self.averaged, self.live, 1 / max(window, 1))
-        return result
+        assert self.parallel or not self.group.is_distributed, "call connect first"
+        self._accumulate_gradients(batches, requests)
+        self.scaler.unscale_(self.optimizers)  # type: ignore[arg-type]
+        norm = nn.utils.get_total_norm(self.gradients())
+        finite = (norm + self._totals.sum()).isfinite()
+        if limit := self.config.optimizer.clip_norm:
+            nn.utils.clip_grads_with_norm_(self.parameters, limit, norm)
+        self.optimizers.step(step, total_steps, finite)
+        self.scaler.update()
+        self.statistics.end_step(self._running, finite)
+        self.ema.update(step, total_steps, finite)
+        return PendingStep(torch.cat([self._losses, self._requests, norm.view(1), finite.view(1)]))
 
-    def _losses(self, chunk: Chunk) -> Tensor:
-        """This worker's part of the chunk's mean loss."""
-        with torch.autocast(self.team.device.type, self.dtype if self.is_mixed else None, enabled=self.is_mixed):
-            predictions = self.forward(chunk.images, chunk.noise)
-        anchors, size = self.network.head.anchors, chunk.images.shape[1]
-        sums = detection_loss(predictions, chunk.targets, anchors, size, self.config.loss)
-        return sums.losses / self.team.sum(sums.positives).clamp(min=1)
+    def forward(self, batch: Batch) -> Predictions:
+        torch.compiler.cudagraph_mark_step_begin()
+        with autocast(self.group.device, self.dtype):
+            return (self.parallel or self.network)(batch.images, batch.noise)
 
-    @property
-    def is_mixed(self) -> bool:
-        return self.dtype.itemsize < torch.float32.itemsize
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
 
-    def state(self) -> dict[str, Mapping[str, Tensor]]:
-        return {
-            "network": self.network.state_dict(),
-            "average": self.average.state_dict(),
+    def _accumulate_gradients(self, batches: Sequence[Batch], requests: Requests) -> None:
+        """Leaves the step's gradient in the parameters, and its totals in `_totals`, on every worker."""
+        torch._foreach_zero_([*self.gradients(), self._totals])
+        for slot, is_requested in zip(self._requests, requests, strict=True):
+            slot.fill_(is_requested)
+        self.statistics.begin_step()
+        for batch in batches[:-1]:
+            with self._without_all_reduce():
+                self._loss(batch).backward()
+            self.statistics.undo_pass()
+        loss = self._loss(batches[-1])
+        reducing = self.group.start_all_reduce(self._totals)
+        loss.backward()
+        if reducing:
+            reducing.wait()
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """A pass's part of the step's loss, scaled for backward. It adds to `_totals`."""
+        batch, share, config = batch.to(self.group.device), self.share, self.config
+        sums = detection_loss(
+            self.forward(batch), batch.targets, self.network.head.anchors, config.image_size, config.loss
+        )
+        # By micro-batch, since each is divided by its own positives.
+        losses, positives = (by_image.unflatten(0, (share.per_pass, -1)).sum(1) for by_image in sums)
+        positives = self.norm_group.all_reduce(positives).clamp(min=1)
+        losses = (losses / positives.unsqueeze(1)).sum(0) / config.micro_batches
+        self._losses += losses.detach()
+        self.statistics.add_pass(self._running, share.per_pass / (config.micro_batches * len(share.ranks)))
+        return self.scaler.scale(losses.sum() * self.group.world_size)  # DDP divides by the number of workers
+
+    def _without_all_reduce(self) -> AbstractContextManager[None]:
+        return self.parallel.no_sync() if self.parallel else nullcontext()
+
+    def _scaler(self, progress: Progress) -> torch.amp.GradScaler:
+        scaler = torch.amp.GradScaler(
+            self.group.device.type, growth_interval=STEPS_BEFORE_SCALING_UP, enabled=self.dtype == torch.float16
+        )
+        saved = {"scale": progress.loss_scale, "_growth_tracker": progress.steps_at_loss_scale}
+        scaler.load_state_dict(scaler.state_dict() | saved)
+        return scaler
+
+    def checkpoint(self, progress: Progress) -> Checkpoint:
+        """Its tensors are the trainer's own, which the next step changes."""
+        progress = progress.model_copy(deep=True)
+        if scaling := self.scaler.state_dict():
+            progress.loss_scale, progress.steps_at_loss_scale = scaling["scale"], scaling["_growth_tracker"]
+        network = self.network.state_dict()
+        for name in network:
+            if name.endswith("num_batches_tracked"):  # nothing reads it, and it would count this worker's passes
+                network[name].zero_()
+        state: dict[str, Mapping[str, Tensor]] = {
+            "network": network,
+            "average": self.ema.network.state_dict(),
             "optimizer": self.optimizers.state(),
         }
+        return Checkpoint(self.network.blueprint, progress, state)
 
-    def load_state(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.state
         self.network.load_state_dict(state["network"])
-        self.average.load_state_dict(state.get("average") or state["network"])
-        self.optimizers.load_state(dict(state.get("optimizer", {})))
-
-
-def _floats(network: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
-
-
-def _flat_gradients(network: nn.Module, spare: int) -> Tensor:
-    """Makes each parameter's gradient a view of one buffer, with `spare` more elements at its end."""
-    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    flat, offset = parameters[0].new_zeros(sum(p.numel() for p in parameters) + spare), 0
-    for parameter in parameters:
-        parameter.grad = flat.as_strided(parameter.shape, parameter.stride(), offset)
-        offset += parameter.numel()
-    return flat
+        self.ema.network.load_state_dict(state.get("average") or state["network"])
+        self.optimizers.load_state(state.get("optimizer", {}))
+        self.scaler = self._scaler(checkpoint.progress)

@@ -3,24 +3,37 @@
 import copy
 from itertools import chain
 
+import torch
+
 from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import share_of
+from yoloformer.data.shares import share_of
 from yoloformer.evaluation.scoring import detect_rows
 from yoloformer.evaluation.voc import Matches, match
 from yoloformer.inference.backends import TorchBackend, torch_backend
 from yoloformer.inference.detector import Detector
 from yoloformer.model.network import YoloFormer
-from yoloformer.training.team import Team
+from yoloformer.training.distributed import ProcessGroup
+from yoloformer.training.trainer import Trainer
+
+
+def validation_dtype(trainer: Trainer) -> torch.dtype:
+    """Training's own on a GPU. A CPU's quick form of Mish for inference needs float32."""
+    return torch.float32 if trainer.group.device.type == "cpu" else trainer.dtype
 
 
 def match_split(
-    network: YoloFormer, dataset: Dataset, split: str, team: Team, images: int | None = None
+    network: YoloFormer,
+    dataset: Dataset,
+    split: str,
+    group: ProcessGroup,
+    dtype: torch.dtype = torch.float32,
+    images: int | None = None,
 ) -> list[Matches]:
     """Of all images, on every worker. `images` limits them to the split's first few."""
     (rows,) = dataset.cached(split)
     everyone = range(len(rows))[:images]
-    mine = (rows[index] for index in everyone[share_of(len(everyone), team.rank, team.size)])
+    mine = (rows[index] for index in everyone[share_of(len(everyone), group.rank, group.world_size)])
     # On a GPU, folding a copy would take longer than it saves.
-    backend = torch_backend(copy.deepcopy(network)) if team.device.type == "cpu" else TorchBackend(network)
-    found = detect_rows(Detector(backend), mine, dataset.manifest)
-    return list(chain.from_iterable(team.gather([match(*pair) for pair in found])))
+    backend = torch_backend(copy.deepcopy(network)) if group.device.type == "cpu" else TorchBackend(network, dtype)
+    found = detect_rows(Detector(backend), mine, dataset.manifest, group.cores)
+    return list(chain.from_iterable(group.all_gather([match(*pair) for pair in found])))

@@ -1,0 +1,58 @@
+"""The right to write to a run's folder, which the main worker of its newest launch holds."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from yoloformer.errors import UserError
+from yoloformer.training.background import BackgroundWriter
+from yoloformer.training.run import Heartbeat, Job, Launch
+
+HEARTBEAT_SECONDS = {True: 1, False: 5}  # by whether the run is on a local disk
+
+
+class RunLease:
+    """Every write goes through it, in the background, and is dropped once a newer launch has claimed the run."""
+
+    def __init__(self, job: Job, is_main: bool) -> None:
+        self.job, self.is_main = job, is_main
+        self.stop_requested = False
+        # Two, so that a checkpoint's upload holds up no heartbeat.
+        self._small, self._large = BackgroundWriter(), BackgroundWriter()
+        self._beat_at = -float("inf")
+
+    @property
+    def is_saving(self) -> bool:
+        return not self._large.is_idle
+
+    def write(self, name: str, write: Callable[[], None], large: bool = False) -> None:
+        """Returns at once. A write that has not begun gives way to a newer one of the same name."""
+        if self.is_main:
+            (self._large if large else self._small).submit(name, partial(self._if_held, write))
+
+    def beat(self, heartbeat: Heartbeat) -> None:
+        """Now and then tells the driver where the run is, and so learns whether to stop."""
+        self._large.raise_failure()
+        if time.monotonic() - self._beat_at >= HEARTBEAT_SECONDS[self.job.run.location.is_local]:
+            self._beat_at = time.monotonic()
+            self.write("heartbeat", partial(self.job.run.write, heartbeat))
+
+    def flush(self) -> None:
+        self._large.flush()
+        self._small.flush()
+
+    def close(self) -> None:
+        self._large.close()
+        self._small.close()
+
+    def _if_held(self, write: Callable[[], None]) -> None:
+        try:
+            launch = self.job.run.read(Launch)
+        except UserError as error:  # an object store can cut short a file that is replaced while it is read
+            raise OSError(str(error)) from None
+        if launch is None:  # as when a mount has gone
+            raise FileNotFoundError(f"{self.job.run.location} has lost its launch.json.")
+        is_held = launch.id == self.job.launch
+        self.stop_requested |= launch.stop or not is_held
+        if is_held:
+            write()

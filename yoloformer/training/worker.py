@@ -1,0 +1,106 @@
+"""Readying one worker: from a job and its latest checkpoint to a trainer that can take the next step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import cv2
+import torch
+
+from yoloformer.data.loader import Batch, TrainingBatches
+from yoloformer.devices import keep_freed_memory, require_trainable
+from yoloformer.errors import UserError
+from yoloformer.model.network import YoloFormer
+from yoloformer.training import fast_paths, memory, planning
+from yoloformer.training.checkpoints import Checkpoint, Checkpoints
+from yoloformer.training.distributed import ProcessGroup
+from yoloformer.training.run import Job, Plan
+from yoloformer.training.trainer import Trainer
+
+MAX_LOADERS = 16
+CORES_PER_CPU_LOADER = 8
+
+
+@dataclass
+class Worker:
+    job: Job
+    trainer: Trainer
+    loaders: int
+    notes: list[str]
+
+    def batches(self, total_steps: int) -> TrainingBatches:
+        blocks = self.trainer.network.backbone.block_count
+        return TrainingBatches.of(self.job.config, self.job.dataset, total_steps, blocks, self.trainer.share)
+
+    def steps(self, first: int, total_steps: int) -> Iterator[list[Batch]]:
+        return self.batches(total_steps).steps(first, self.loaders, pinned=self.trainer.group.device.type == "cuda")
+
+
+def start_worker(job: Job, group: ProcessGroup) -> tuple[Worker, Plan, Checkpoint]:
+    """The worker, with the checkpoint loaded; and the plan that all workers have agreed on."""
+    require_trainable(group.device)
+    checkpoint, saved = _agreed_checkpoint(job, group), group.broadcast(job.run.read(Plan))
+    precision = planning.choose_precision(job.placement.precision, group, saved)
+    worker = _build(job, group, checkpoint, precision)
+    if saved and saved.precision != precision:
+        worker.notes.append(f"The run was in {saved.precision}, and goes on in {precision}.")
+    job.dataset.cached("val", "test")  # now, so that validation never needs the store
+
+    trainer, batch, fast_path = worker.trainer, worker.batches(planning.ENDLESS)[0], None
+    if planning.should_compile(job, group, precision, saved):
+        trainer.load(checkpoint)
+        fast_path, notes = fast_paths.adopt_fastest(trainer, fast_paths.candidates(trainer), batch)
+        worker.notes += notes
+    trainer.connect(batch)
+    trainer.load(checkpoint)
+
+    if saved:
+        total = saved.total_steps
+    elif job.config.minutes:
+        total = planning.steps_in_time(job, trainer, worker.steps(0, planning.ENDLESS), checkpoint)
+    else:
+        total = planning.planned_steps(job.config, job.dataset.size("train"))
+    plan = Plan(total_steps=total, device=group.device.type, precision=precision, compile=fast_path is not None)
+    return worker, plan, checkpoint
+
+
+def usual_loaders(group: ProcessGroup) -> int:
+    return group.cores // CORES_PER_CPU_LOADER if group.device.type == "cpu" else min(group.cores - 1, MAX_LOADERS)
+
+
+def _build(job: Job, group: ProcessGroup, checkpoint: Checkpoint, precision: str) -> Worker:
+    config, notes = job.config, []
+    wanted_loaders = usual_loaders(group) if job.placement.loaders is None else job.placement.loaders
+    _share_cores(group, wanted_loaders)
+    network = YoloFormer(checkpoint.blueprint)
+    footprint = memory.Footprint.of(network, config, getattr(torch, precision))
+    shares = memory.fitting_shares(footprint, config, group, is_new=checkpoint.progress.step == 0)
+    if (sharers := max(len(share.ranks) for share in shares)) > 1:
+        notes.append(
+            f"{sharers} workers share a micro-batch of {config.norm_batch}, so every norm waits for an all-reduce."
+        )
+    loaders = memory.loaders_in_shared_memory(wanted_loaders, shares[group.rank], config, group)
+    if loaders < wanted_loaders:
+        notes.append(
+            f"/dev/shm has room for {loaders} of a worker's {wanted_loaders} loaders. "
+            "To load faster, enlarge it, as with Docker's --shm-size."
+        )
+    return Worker(job, Trainer(network, config, group, shares, precision), loaders, notes)
+
+
+def _share_cores(group: ProcessGroup, loaders: int) -> None:
+    torch.set_num_threads(max(1, group.cores - loaders))
+    cv2.setNumThreads(0)  # its threads would only contend with PyTorch's
+    if group.device.type == "cpu":
+        keep_freed_memory()
+    torch.backends.cudnn.benchmark = True
+
+
+def _agreed_checkpoint(job: Job, group: ProcessGroup) -> Checkpoint:
+    checkpoints = Checkpoints(job.run.location)
+    checkpoint = checkpoints.latest() if group.is_main else None
+    step = group.broadcast(checkpoint.progress.step if checkpoint else None)
+    if step is not None and not group.is_main:
+        checkpoint = checkpoints.load(step)
+    if checkpoint is None:
+        raise UserError(f"Worker {group.rank} cannot read {checkpoints.folder}. Put --out where every node can.")
+    return checkpoint
