@@ -264,10 +264,9 @@ def test_every_value_of_the_named_sweeps_changes_what_a_step_learns(shapes, name
     arms = [{field: value} for field, span in design.space.items() for value in span.extremes] or design.arms().values()
     changes = {item for settings in arms for item in settings.items() if item[0] not in ("published", "image_size")}
     for field in {field for field, _ in changes}:
-        values = {resolve(load_config("scratch"), shapes).flattened()[field]} | {
-            value for other, value in changes if other == field
-        }
-        learned = set()
+        given = {load_config("scratch").flattened()[field]} | {value for other, value in changes if other == field}
+        configs = (load_config("scratch", {"model.attention": "mb", field: value}) for value in given)
+        values, learned = {resolve(config, shapes).flattened()[field] for config in configs}, set()
         for value in values:
             trainer, batches = trainer_and_batches(shapes, **{"model.attention": "mb", field: value})
             for step in (50, 51):  # the branches start at zero, so the gates show only in the second step

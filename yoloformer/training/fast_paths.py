@@ -39,6 +39,8 @@ def _compile_stages(compiler: Callable[..., Any], trainer: Trainer, undo: ExitSt
     torch.compiler.reset()  # the stages share their code, and an earlier run's would count against its recompile limit
     torch._dynamo.config.optimize_ddp = False  # it would cut the stages up again
     torch._functorch.config.force_non_lazy_backward_lowering = True  # so that the forward pass meets every failure
+    # Each pass may overwrite what the graphs gave in the last one.
+    undo.enter_context(trainer.network.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin()))
     for stage in trainer.network.parts():
         stage.forward = _CompiledForward(stage, compiler(stage.forward), failures)
         undo.callback(delattr, stage, "forward")
@@ -70,7 +72,7 @@ def candidates(trainer: Trainer) -> list[FastPath]:
     """Fastest first. On a CPU whole stages take minutes to compile, and norm and Mish give most of the gain."""
     if trainer.group.device.type == "cpu":
         return [FUSED_NORMS]
-    # Recording collectives into a graph is the least proven part of PyTorch that we could use.
+    # A worker whose recording failed among collectives would leave the others waiting.
     shared = any(trainer.group.all_gather(trainer.share.is_shared))
     graphs = trainer.config.model.size in SIZES_WORTH_GRAPHS and not shared
     return [by_stage(graphs=True), by_stage()] if graphs else [by_stage()]

@@ -107,7 +107,7 @@ class Trainer:
             self.parallel = data_parallel(self.network)
             # DDP's buckets change after its first pass. A step in that pass would be summed in another order, and a
             # resumed run would then differ from an unbroken one.
-            sum(part.sum() * 0 for part in self.forward(batch.to(self.group.device))).backward()  # type: ignore[union-attr]
+            torch.stack([part.sum() for part in self.forward(batch.to(self.group.device))]).sum().backward()
 
     def step(
         self,
@@ -131,7 +131,6 @@ class Trainer:
         return PendingStep(torch.cat([self._losses, self._requests, norm.view(1), finite.view(1)]))
 
     def forward(self, batch: Batch) -> Predictions:
-        torch.compiler.cudagraph_mark_step_begin()
         with autocast(self.group.device, self.dtype):
             return (self.parallel or self.network)(batch.images, batch.noise)
 
