@@ -18,6 +18,7 @@ from trainers import (
 
 from yoloformer.data.shares import deal
 from yoloformer.recipes import load_config
+from yoloformer.training.checkpoints import Progress
 from yoloformer.training.defaults import resolve
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.trainer import Requests
@@ -61,6 +62,22 @@ def test_ranks_sharing_a_device_give_one_workers_weights_with_whole_and_shared_m
         assert_near(state, expected, 1e-9)
     for other in others:
         torch.testing.assert_close(other, main, rtol=0, atol=0)
+
+
+def unbroken_and_resumed(group, dataset):
+    (unbroken, batches), (resumed, _) = (
+        trainer_and_batches(dataset, group=group, batch_size=6, norm_batch=2) for _ in range(2)
+    )
+    take_step(unbroken, batches, 50)
+    resumed.load(unbroken.checkpoint(Progress()))
+    for trainer in (unbroken, resumed):
+        take_step(trainer, batches, 51)
+    return state_of(unbroken), state_of(resumed)
+
+
+def test_three_ranks_resume_bit_for_bit(shapes):
+    """From three on, the order of a sum matters, and it follows DDP's buckets."""
+    torch.testing.assert_close(*on_ranks(unbroken_and_resumed, 3, shapes)[0], rtol=0, atol=0)
 
 
 class AlwaysDistributed(ProcessGroup):
