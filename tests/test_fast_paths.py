@@ -177,9 +177,27 @@ def test_compiled_gradients_equal_eagers_on_two_ranks(shapes):
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=NEEDS_GPU)])
 @pytest.mark.parametrize(("graphs", "settings"), [(True, JOINED), (False, SHARED)], ids=["graphs", "shared"])
 def test_generated_kernels_give_eagers_gradients_on_two_ranks(shapes, device, graphs, settings):
-    cases = [settings | {"image_size": 128}]
-    ranks = on_ranks(compiled_and_eager, 2, shapes, "inductor", graphs, "float32", cases, device=device)
-    assert_compiled_equals_eager(ranks, 0.05)
+    """In float64, since a first step's rounding in float32 moves the second step's gradient by percents."""
+    ranks = on_ranks(compiled_and_eager, 2, shapes, "inductor", graphs, "float64", [settings], device=device)
+    assert_compiled_equals_eager(ranks, 1e-6)
+
+
+def one_shared_norm(group):
+    torch.manual_seed(0)
+    norm = sync_norm.SyncBatchNorm(torch.nn.BatchNorm2d(32).double(), group, images=5)
+    own = (2 + torch.randn(5, 32, 2, 2, dtype=torch.float64)).chunk(2)[group.rank]
+    gradients = []
+    for forward in (norm, torch.compile(norm)):
+        norm.reset_running_stats()
+        x = own.clone().requires_grad_()
+        forward(x).pow(3).sum().backward()
+        gradients.append(x.grad)
+    return gradients
+
+
+def test_a_shared_norms_generated_backward_pass_does_not_read_the_updated_statistics():
+    for eager, compiled in on_ranks(one_shared_norm, 2):
+        torch.testing.assert_close(compiled, eager)
 
 
 def fails_on_one_rank(group, dataset):

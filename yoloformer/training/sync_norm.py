@@ -145,10 +145,16 @@ class SyncBatchNorm(AdoptedBatchNorm):
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
         # Around the running mean, and summed in float64, since the variance is a difference.
-        rows, count, pivot = _rows(x), self.count(x), self.running_mean.clone()
-        sums = [_per_channel(part, x) for part in self.kernels.sums(rows, rows.detach(), _spread(pivot, x))]
-        mean, products = self.group.all_reduce(torch.stack(sums).double()) / count
-        var = (products - mean * (mean - pivot)).clamp(min=0)
+        rows = _rows(x)
+        count = self.count(x)
+        pivot = self.running_mean
+        sums = self.kernels.sums(rows, rows.detach(), _spread(pivot, x))
+        total = _per_channel(sums[0], x).double()
+        # The pivot must drop out before the all-reduce. A compiled backward pass computes again whatever follows that,
+        # and would read the running mean after its update.
+        squares = _per_channel(sums[1], x).double() + pivot * total
+        mean, mean_square = self.group.all_reduce(torch.stack([total, squares])) / count
+        var = (mean_square - mean * mean).clamp(min=0)
         mean, var = mean.to(pivot.dtype), var.to(pivot.dtype)
         self.running_mean.lerp_(mean, self.momentum)
         self.running_var.lerp_(var * (count / (count - 1)), self.momentum)
