@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.common import sample, workspace, yoloformer
 from benchmarks.scoring import IMAGES, simulated_image
-from tune.record import read_sweep
+from tune.record import Sweep
 from yoloformer.data.classes import VOC_CLASSES
 from yoloformer.evaluation import voc
 from yoloformer.evaluation.match_file import save_matches
@@ -21,7 +21,7 @@ DETECTIONS_TIMES = 3  # a model fills the cap of 300 an image
 def overhead(data: Path, out: Path) -> None:
     """All that is not the loop itself: starting Ray, each trial's start and last scoring, MLflow, and the report."""
     seconds = yoloformer("sweep", "table1", data, "--out", out, "--seeds", 1, *FLAGS).seconds
-    results = [trial.run_in(Location.of(out)).read(Result) for trial in read_sweep(Location.of(out)).trials().values()]
+    results = [trial.run_in(Location.of(out)).read(Result) for trial in Sweep.read(Location.of(out)).trials().values()]
     training = sum(result.seconds for result in results)
     each = (seconds - training) / len(results)
     print(f"{len(results)} trials in {seconds:.0f} s, {training:.0f} s of it in the loop: {each:.1f} s more for each")

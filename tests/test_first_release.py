@@ -12,7 +12,7 @@ from servers import ROOT
 from test_training import losses, run_at
 
 from tune.definition import Design
-from tune.record import read_sweep
+from tune.record import Sweep
 from tune.search import suggested_trial
 from yoloformer.storage import Location
 from yoloformer.training.run import Result
@@ -89,7 +89,7 @@ def test_a_sweep_retrains_nothing(stored, shapes, cli, name):
         outcome = cli(*command, "--workers", 2)
         assert outcome.code == 0 and "Every trial has already ended" in outcome.out
     (trial,) = (stored / name / "trials").iterdir()
-    design, sweep = Design.read(str(command[1]), None, {}), read_sweep(Location.of(stored / name))
+    design, sweep = Design.read(str(command[1]), None, {}), Sweep.read(Location.of(stored / name))
     again = suggested_trial(design, sweep, shapes, {"loss.box": 2.5} if sweep.is_search else {})
     assert again.name == trial.name
     run_at(trial).require_same(again.config, shapes)

@@ -18,7 +18,7 @@ from test_training import launch, losses, run_at
 from trainers import trainer_and_batches
 
 from tune.definition import Design
-from tune.record import plan_sweep, read_sweep
+from tune.record import Sweep, plan_sweep
 from yoloformer.__main__ import main
 from yoloformer.model.weights import read_weights
 from yoloformer.recipes import load_config
@@ -44,7 +44,7 @@ def table(report, *without):
 
 
 def runs_of(out):
-    return {title: trial.run_in(Location.of(out)) for title, trial in read_sweep(Location.of(out)).trials().items()}
+    return {title: trial.run_in(Location.of(out)) for title, trial in Sweep.read(Location.of(out)).trials().items()}
 
 
 def finished(out):
@@ -216,7 +216,7 @@ def test_a_search_stops_trials_early_frees_their_cpus_and_resumes(shapes, tmp_pa
     with cluster.connected():
         assert cli(*command).code == 0
         wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
-        sweep, runs = read_sweep(Location.of(tmp_path / "out")), runs_of(tmp_path / "out")
+        sweep, runs = Sweep.read(Location.of(tmp_path / "out")), runs_of(tmp_path / "out")
         assert len(runs) == 4 and 0 < len(sweep.stopped) < 4
         assert any(run.read(Result).step < 75 for run in runs.values())
         launches = [run.read(Launch).id for run in runs.values()]

@@ -1,7 +1,7 @@
 """A sweep's folder: `sweep.json`, which only the driver writes, and an ordinary run for each trial."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field
 
@@ -9,12 +9,11 @@ from tune.definition import Design
 from yoloformer.config import Config, ResolvedConfig, differences
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.shards import checksum
+from yoloformer.documents import Document
 from yoloformer.errors import ConflictingSettings, UserError, nearest
 from yoloformer.storage import Location
 from yoloformer.training.defaults import FIRST_RELEASE, filled_in, resolve
 from yoloformer.training.run import Result, Run, shareable
-
-FORMAT_VERSION = 1
 
 
 class Arm(BaseModel):
@@ -47,8 +46,10 @@ class Trial:
         return Trial(self.key, self.config.model_copy(update={"seed": seed}))
 
 
-class Sweep(BaseModel):
-    version: int = FORMAT_VERSION
+class Sweep(Document):
+    file_name: ClassVar = "sweep.json"
+
+    version: int = 1
     name: str
     is_search: bool
     dataset: str
@@ -98,13 +99,6 @@ class Sweep(BaseModel):
         return "failed" if trial.name in self.failures else "unfinished"
 
 
-def read_sweep(folder: Location) -> Sweep | None:
-    sweep = Run(folder).read(Sweep)
-    if sweep and sweep.version > FORMAT_VERSION:
-        raise UserError(f"{folder} was written by a newer yoloformer. Upgrade to open it.")
-    return sweep
-
-
 def plan_sweep(
     design: Design, dataset: Dataset, seeds: int | None, out: Location, workers: int = 1
 ) -> tuple[Sweep, list[Trial]]:
@@ -145,7 +139,7 @@ def plan_sweep(
 
 def _opened(design: Design, dataset: Dataset, out: Location, workers: int) -> Sweep:
     is_search, fingerprint = bool(design.definition.search), dataset.manifest.fingerprint
-    if out.is_file() or ((sweep := read_sweep(out)) is None and any(e.base_name[0] != "." for e in out.entries())):
+    if out.is_file() or ((sweep := Sweep.read(out)) is None and any(e.base_name[0] != "." for e in out.entries())):
         raise UserError(f"--out {out} is not a sweep, and is not empty. Give a new folder.")
     if sweep is None:
         return Sweep(

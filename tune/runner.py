@@ -24,7 +24,7 @@ from yoloformer.data.manifest import FILE_NAME as MANIFEST
 from yoloformer.errors import UserError
 from yoloformer.storage import Location
 from yoloformer.terminal import say
-from yoloformer.training.run import Result, Run
+from yoloformer.training.run import Result
 
 ray.cloudpickle.register_pickle_by_value(trainable)
 
@@ -42,8 +42,8 @@ def run_trials(
     with cluster.connected(least_cpus=placement.least_cpus):
         request = capacity.worker_request(placement)
         capacity.require_room(request)
-        Run(out).write(sweep)
-        cluster.require_visible([dataset.location / MANIFEST, out / "sweep.json"], request.nodes())
+        sweep.write(out)
+        cluster.require_visible([dataset.location / MANIFEST, out / Sweep.file_name], request.nodes())
         alone = placement.workers[1] == 1
         placed = {"engine": "local", "threads": request.cpus} if alone else {"engine": "ray"}
         trial_for: Callable[[dict[str, Any]], Trial] = partial(_listed_trial, trials)
@@ -98,7 +98,7 @@ class Recorder(ray.tune.Callback):
             if all(arm.key != own.key for arm in self.sweep.arms.values()):
                 self.sweep.arms[f"trial {len(self.sweep.arms) + 1}"] = Arm.of(own.config)
             self.sweep.failures.pop(own.name, None)
-            Run(self.orders.out).write(self.sweep)
+            self.sweep.write(self.orders.out)
             say(f"Started {self._title(own)}, in trials/{own.name}")
 
     def on_trial_complete(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
@@ -128,7 +128,7 @@ class Recorder(ray.tune.Callback):
             result = own.run_in(self.orders.out).read(Result)
             val = result.scores["val"]["voc"] if result and "val" in result.scores else trial.last_result.get("val")
             say(f"{status.capitalize()}: {self._title(own)}. " + (message or (f"val mAP50 {val:.4f}" if val else "")))
-        Run(self.orders.out).write(self.sweep)
+        self.sweep.write(self.orders.out)
 
     def _own(self, trial: TuneTrial) -> Trial | None:
         """None if a search has suggested an impossible combination."""

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from pipelines.tracker import how_to_open, tracking_uri
 from pipelines.tracking import Mirror, TrackedFolder
-from tune.record import Sweep, read_sweep
+from tune.record import Sweep
 from yoloformer.errors import without_credentials
 from yoloformer.storage import Location
 from yoloformer.terminal import say
@@ -46,7 +46,7 @@ class SweepMirror:
                 self._sync(closing=False)
 
     def _sync(self, closing: bool) -> TrackedFolder | None:
-        if (sweep := read_sweep(self.out)) is None:
+        if (sweep := Sweep.read(self.out)) is None:
             return None
         self.parent = self.parent or self._parent_of(sweep)
         for title, trial in sweep.trials().items():

@@ -2,7 +2,7 @@
 
 import argparse
 
-from tune.record import read_sweep
+from tune.record import Sweep
 from tune.report.collect import collect
 from yoloformer.commands.flags import add_device
 from yoloformer.errors import UserError
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     folders = [Location.of(folder) for folder in arguments.folders]
     found = collect(folders)
-    sweep = folders[0] if len(folders) == 1 and read_sweep(folders[0]) else None
+    sweep = folders[0] if len(folders) == 1 and Sweep.read(folders[0]) else None
     out = Location.of(arguments.out or (sweep / "report" if sweep else "report"))
     require_lasting(out, "--out")
     if out.is_file() or (out.entries() and not (out / "arms.csv").exists() and not (out / "index.html").exists()):

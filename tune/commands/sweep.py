@@ -17,7 +17,6 @@ from yoloformer.errors import UserError
 from yoloformer.storage import Location, require_lasting
 from yoloformer.terminal import say, show_table
 from yoloformer.training import requirements
-from yoloformer.training.run import Run
 
 SETTLED = ("finished", "diverged", "stopped early")
 
@@ -86,7 +85,7 @@ def _run_and_report(
         mirror = SweepMirror(out)
     try:
         if pending is None:
-            Run(out).write(sweep)
+            sweep.write(out)
         else:
             from tune.runner import run_trials
 

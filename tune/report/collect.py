@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from tune.record import Arm, Sweep, Trial, read_sweep
+from tune.record import Arm, Sweep, Trial
 from yoloformer.config import Config
 from yoloformer.errors import UserError
 from yoloformer.storage import Location
@@ -71,7 +71,7 @@ def collect(folders: list[Location]) -> Collection:
     """Each folder is a sweep, a run, or a folder of those. Runs that differ in their seed alone make one arm."""
     places = list(dict.fromkeys(place for folder in folders for place in _runs_and_sweeps(folder)))
     found = Collection(places)
-    sweeps = {place: sweep for place in places if (sweep := read_sweep(place))}
+    sweeps = {place: sweep for place in places if (sweep := Sweep.read(place))}
     for place, sweep in sweeps.items():
         found.sweeps.append(sweep)
         found.arms += _arms_of(sweep, place, f"{short(place)}: " if len(sweeps) > 1 else "")
@@ -106,7 +106,7 @@ def varied_by_choice(arms: list[ReportArm]) -> list[str]:
 def _runs_and_sweeps(folder: Location) -> list[Location]:
     def holds_one(place: Location) -> bool:
         return not place.is_file() and (
-            (place / "sweep.json").is_file() or (Run(place).config_file.is_file() and (place / "launch.json").is_file())
+            Sweep.is_in(place) or (Launch.is_in(place) and Run(place).config_file.is_file())
         )
 
     inside = [] if folder.is_file() or holds_one(folder) else [folder / entry.base_name for entry in folder.entries()]

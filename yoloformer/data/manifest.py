@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from yoloformer.config import Settings
+from yoloformer.documents import require_known_version
 from yoloformer.errors import UserError
 from yoloformer.findings import Finding
 from yoloformer.storage import Location
@@ -127,8 +128,7 @@ def read_manifest(dataset: Location) -> Manifest:
         raise UserError(f"{dataset} is not a finished dataset. Make one with `yoloformer prepare SOURCE --out FOLDER`.")
     try:
         document = json.loads(file.read_bytes())
-        if document["version"] > FORMAT_VERSION:
-            raise UserError(f"{dataset} was prepared by a newer yoloformer. Upgrade to read it.")
+        require_known_version(document["version"], FORMAT_VERSION, dataset)
         return Manifest.model_validate(document)
     except (ValueError, ValidationError, KeyError, TypeError):
         raise UserError(f"{file} is damaged. Run `yoloformer prepare` again with --replace.") from None

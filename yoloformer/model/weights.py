@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from yoloformer.config import ATTENTIONS
+from yoloformer.documents import require_known_version
 from yoloformer.errors import UserError
 from yoloformer.model.files import WEIGHTS_NAME, weights_file
 from yoloformer.model.network import Blueprint, YoloFormer
@@ -41,8 +42,7 @@ def describe(blueprint: Blueprint, **more: object) -> str:
 def described(description: str, file: Location) -> Blueprint:
     try:
         document = json.loads(description)
-        if document["version"] > FORMAT_VERSION:
-            raise UserError(f"{file} was written by a newer yoloformer. Upgrade to read it.")
+        require_known_version(document["version"], FORMAT_VERSION, file)
         if (attention := document["blueprint"]["model"]["attention"]) not in ATTENTIONS:
             raise UserError(
                 f"{file} needs the added attention {attention!r}. Put its file in yoloformer/model/variants."

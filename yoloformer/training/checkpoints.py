@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from yoloformer.data.shards import checksum
-from yoloformer.errors import UserError
+from yoloformer.documents import require_known_version
 from yoloformer.model.network import Blueprint
 from yoloformer.model.weights import save_tensors
 from yoloformer.storage import Location
@@ -79,8 +79,7 @@ class Checkpoints:
         """None if it is torn or damaged."""
         try:
             marker = json.loads((self._folder_of(step) / MARKER).read_bytes())
-            if marker["version"] > FORMAT_VERSION:
-                raise UserError(f"{self._folder_of(step)} was written by a newer yoloformer. Upgrade to resume it.")
+            require_known_version(marker["version"], FORMAT_VERSION, self._folder_of(step))
             data = (self._folder_of(step) / TENSORS).read_bytes()
             if checksum(data) != marker["checksum"]:
                 return None

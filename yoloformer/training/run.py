@@ -5,28 +5,29 @@ import time
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
 import yoloformer
 from yoloformer.config import Config, Placement, ResolvedConfig, differences
 from yoloformer.data.dataset import Dataset
 from yoloformer.data.shards import checksum
+from yoloformer.documents import Document
 from yoloformer.errors import UserError, without_credentials
 from yoloformer.recipes import load_config
 from yoloformer.storage import Location
 from yoloformer.training.defaults import FIRST_RELEASE, filled_in, resolve
 
-FORMAT_VERSION = 1
 SOURCE_DATASET = "dataset"
 
 
-class Launch(BaseModel):
+class Launch(Document):
     """Names the one launch that may write to the run. An older launch stops when it finds another id here."""
 
-    version: int = FORMAT_VERSION
+    file_name: ClassVar = "launch.json"
+
+    version: int = 1
     id: str
     dataset: str
     fingerprint: str
@@ -37,8 +38,10 @@ class Launch(BaseModel):
     """The values that the first launch gave to unset settings."""
 
 
-class Plan(BaseModel):
+class Plan(Document):
     """What is decided once, by a timing or by the hardware, and must hold when the run is resumed."""
+
+    file_name: ClassVar = "plan.json"
 
     total_steps: int
     device: str
@@ -46,7 +49,9 @@ class Plan(BaseModel):
     compile: bool
 
 
-class Heartbeat(BaseModel):
+class Heartbeat(Document):
+    file_name: ClassVar = "heartbeat.json"
+
     launch: str
     step: int
     total_steps: int
@@ -59,8 +64,10 @@ class Heartbeat(BaseModel):
     """What the workers did otherwise than they were asked or would by default."""
 
 
-class Result(BaseModel):
-    version: int = FORMAT_VERSION
+class Result(Document):
+    file_name: ClassVar = "result.json"
+
+    version: int = 1
     status: Literal["finished", "interrupted", "diverged", "failed"]
     launch: str
     message: str = ""
@@ -73,35 +80,31 @@ class Result(BaseModel):
     mlflow_run_id: str | None = None
 
 
-class Tracking(BaseModel):
+class Tracking(Document):
     """Where the run is mirrored."""
+
+    file_name: ClassVar = "tracking.json"
 
     uri: str
     experiment_id: str
     run_id: str
 
 
-Document = TypeVar("Document", bound=BaseModel)
+DocumentT = TypeVar("DocumentT", bound=Document)
 
 
 @dataclass(frozen=True)
 class Run:
     location: Location
 
-    def read(self, kind: type[Document]) -> Document | None:
-        file = self._file_of(kind)
-        try:
-            return kind.model_validate_json(file.read_bytes())
-        except FileNotFoundError:
-            return None
-        except ValidationError:
-            raise UserError(f"{file} is damaged, or from a newer yoloformer. Restore it, or upgrade.") from None
+    def read(self, kind: type[DocumentT]) -> DocumentT | None:
+        return kind.read(self.location)
 
-    def write(self, document: BaseModel) -> None:
-        self._file_of(type(document)).write_bytes(document.model_dump_json(indent=1).encode())
+    def write(self, document: Document) -> None:
+        document.write(self.location)
 
-    def remove(self, kind: type[BaseModel]) -> None:
-        self._file_of(kind).remove()
+    def remove(self, kind: type[Document]) -> None:
+        (self.location / kind.file_name).remove()
 
     @property
     def config_file(self) -> Location:
@@ -131,8 +134,6 @@ class Run:
             if any(e.base_name != SOURCE_DATASET and e.base_name[0] != "." for e in self.location.entries()):
                 raise UserError(f"--out {self.location} is not a run, and is not empty. Give a new folder.")
             return
-        if launch.version > FORMAT_VERSION:
-            raise UserError(f"{self.location} was written by a newer yoloformer. Upgrade to resume it.")
         if self.never_stepped:
             return
         changes = []
@@ -193,9 +194,6 @@ class Run:
     def tell_workers(self, launch_id: str, stop: bool) -> None:
         if launch := self.owned_by(launch_id):
             self.write(launch.model_copy(update={"stop": stop}))
-
-    def _file_of(self, kind: type[BaseModel]) -> Location:
-        return self.location / f"{kind.__name__.lower()}.json"
 
 
 @dataclass(frozen=True)
