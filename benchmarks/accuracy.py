@@ -15,7 +15,8 @@ CASES = {
 def main() -> None:
     with workspace() as folder:
         for name in sys.argv[1:] or CASES:
-            data, run = folder / name / "dataset", folder / name / "run"
+            data = folder / name / "dataset"
+            run = folder / name / "run"
             if case := CASES[name]:
                 source, size, flags = case
                 seconds = yoloformer("prepare", sample(source), "--out", data).seconds

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.common import sample, workspace, yoloformer
 from yoloformer.config import Placement
-from yoloformer.data.dataset import Dataset
+from yoloformer.dataset.reader import Dataset
 from yoloformer.evaluation.voc import score_matches
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 from yoloformer.training import defaults
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.run import Run
@@ -22,7 +22,8 @@ from yoloformer.training.start import begin_run
 from yoloformer.training.validation import match_split
 from yoloformer.training.worker import start_worker
 
-IMAGE_SIZE, EPOCHS = 96, {"scratch": 5, "finetune": 3}
+IMAGE_SIZE = 96
+EPOCHS = {"scratch": 5, "finetune": 3}
 EMA_SHARES = (0, 0.05, 0.2)
 ROWS = ("16,1,0.05", "64,1,0.05", "64,2,0.05", "64,4,0.05", "256,1,0.05", "256,2,0.05", "256,4,0.05", "256,16,0.05")
 
@@ -34,13 +35,15 @@ def measure(recipe: str, row: str, dataset: Dataset, out: Location) -> None:
     job, _ = begin_run(Run(out), load_config(recipe, settings | rates), dataset, Placement(compile=True))
     group = ProcessGroup(torch.device("cpu"), 1)
     worker, plan, _ = start_worker(job, group)
-    trainer, total, losses = worker.trainer, plan.total_steps, []
+    trainer = worker.trainer
+    total = plan.total_steps
+    losses = []
     emas = [copy.deepcopy(trainer.ema, {id(trainer.ema.live): trainer.ema.live}) for _ in EMA_SHARES]  # of one network
     for ema, share in zip(emas, EMA_SHARES, strict=True):
         ema.share = share
     for step, batches in enumerate(worker.steps(0, total)):
         result = trainer.step(batches, step, total).result()
-        losses.append(sum(result.losses))
+        losses.append(sum(result.losses.values()))
         for ema in emas:
             ema.update(step, total, torch.tensor(result.finite))
     scores = [score_matches(match_split(ema.network, dataset, "val", group), dataset.manifest.classes) for ema in emas]

@@ -24,7 +24,8 @@ def verdicts(arms: dict[str, Scores]) -> list[Comparison]:
 
 def rates(arms: int, noisy: int | None, seeds: int, images: float, sweeps: int) -> tuple[float, float]:
     """How often any difference is claimed, and how often arm 1 is found better by the difference stated for it."""
-    rng, noise = np.random.default_rng(0), np.where(np.arange(arms) == noisy, 3.0, 1.0)
+    rng = np.random.default_rng(0)
+    noise = np.where(np.arange(arms) == noisy, 3.0, 1.0)
     claimed = found = 0
     for _ in range(sweeps):
         scores = simulated(rng, noise, seeds, images)

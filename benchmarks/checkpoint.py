@@ -8,10 +8,10 @@ import torch
 
 from benchmarks.common import sample, workspace, yoloformer
 from yoloformer.config import Placement
-from yoloformer.cores import available_cores
-from yoloformer.data.dataset import Dataset
+from yoloformer.dataset.reader import Dataset
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.cores import available_cores
+from yoloformer.support.storage import Location
 from yoloformer.training.checkpointer import Checkpointer
 from yoloformer.training.checkpoints import Checkpoints
 from yoloformer.training.distributed import ProcessGroup
@@ -21,12 +21,14 @@ from yoloformer.training.start import begin_run
 from yoloformer.training.worker import start_worker
 
 ROUNDS = 5
-TICK_SECONDS, STALL_SECONDS = 0.001, 0.02
+TICK_SECONDS = 0.001
+STALL_SECONDS = 0.02
 
 
 def stalls_while_saving(lease: RunLease) -> float:
     """The pauses that the writer forces on this thread, as by holding Python's lock."""
-    stalled, last = 0.0, time.perf_counter()
+    stalled = 0.0
+    last = time.perf_counter()
     while lease.is_saving:
         time.sleep(TICK_SECONDS)
         gap = time.perf_counter() - last
@@ -41,7 +43,8 @@ def main() -> None:
         config = load_config("paper", {"image_size": 64, "batch_size": 2})  # neither changes a checkpoint
         job, _ = begin_run(Run(Location.of(folder / "run")), config, Dataset.open(folder / "data"), Placement())
         worker, _, first = start_worker(job, ProcessGroup(torch.device("cpu"), available_cores()))
-        inside, background = [], []
+        inside = []
+        background = []
         with closing(RunLease(job, is_main=True)) as lease:
             checkpointer = Checkpointer(job, lease, worker.trainer, first)
             for first.progress.step in range(1, ROUNDS + 1):

@@ -13,20 +13,29 @@ from torch import Tensor, nn
 from benchmarks.common import sample, workspace, yoloformer
 from tests.counting import Counter, Op
 from tests.trainers import ALONE, TOTAL_STEPS, imaginary_workers, sized, trainer_and_batches
-from yoloformer.data.dataset import Dataset
+from yoloformer.dataset.reader import Dataset
 from yoloformer.recipes import load_config
 from yoloformer.training import muon
 from yoloformer.training.defaults import resolve
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.sync_norm import SyncBatchNorm
 
-GPUS, GPUS_PER_NODE, TRAINING_IMAGES = (8, 16, 32, 64), 8, 140_000
-TRACED_SIZE, TRACED_IMAGES = 64, (2, 4)
+GPUS = (8, 16, 32, 64)
+GPUS_PER_NODE = 8
+TRAINING_IMAGES = 140_000
+TRACED_SIZE = 64
+TRACED_IMAGES = (2, 4)
 # Assumed: what an H100 sustains in bfloat16, its shortest kernel, and the host's time to launch one from Python.
-FLOPS, BYTES_PER_SECOND, KERNEL_SECONDS, LAUNCH_SECONDS = 400e12, 2.5e12, 2e-6, 8e-6
+FLOPS = 400e12
+BYTES_PER_SECOND = 2.5e12
+KERNEL_SECONDS = 2e-6
+LAUNCH_SECONDS = 8e-6
 # Assumed: an all-reduce's latency and bus bandwidth inside a node, its latency across nodes, and how much of its time
 # it takes from the kernels that it overlaps.
-NODE_LATENCY, NODE_BANDWIDTH, NETWORK_LATENCY, INTERFERENCE = 20e-6, 200e9, 60e-6, 0.1
+NODE_LATENCY = 20e-6
+NODE_BANDWIDTH = 200e9
+NETWORK_LATENCY = 60e-6
+INTERFERENCE = 0.1
 
 
 class Scenario(NamedTuple):
@@ -62,7 +71,8 @@ def traced(dataset: Dataset, recipe: str, size: str, group: ProcessGroup, images
     whole = {} if recipe == "paper" else {"norm_batch": images}
     settings = {"model.size": size, "image_size": TRACED_SIZE, "batch_size": images * group.world_size, **whole}
     trainer, batches = trainer_and_batches(dataset, recipe, group, "bfloat16", **settings)
-    batch, orthogonalized = batches[0], muon.orthogonalized
+    batch = batches[0]
+    orthogonalized = muon.orthogonalized
     # Muon's products are counted on tensors without values, since a CPU would take minutes over them.
     with patch.object(muon, "orthogonalized", lambda m: (orthogonalized(m.new_empty(m.shape, device="meta")), m)[1]):
         if group.is_distributed:
@@ -143,7 +153,8 @@ def main() -> None:
             busy = sum(map(kernel_seconds, ops)) / step_seconds(ops, 1, SCENARIOS[0])
             print(f"  estimate: in eager, one GPU is busy for {busy:.0%} of the time")
             for scenario in SCENARIOS:
-                cells, rate = [], per_gpu[GPUS[0]] / step_seconds(ops, 1, scenario)
+                cells = []
+                rate = per_gpu[GPUS[0]] / step_seconds(ops, 1, scenario)
                 for gpus, images in per_gpu.items():
                     seconds = step_seconds(extended(among, images, config.image_size), gpus, scenario)
                     cells.append(f"{gpus}: {images / seconds / rate:.0%}")

@@ -9,9 +9,9 @@ import numpy as np
 
 from benchmarks.common import medians_in_turns, python, sample, workspace, yoloformer
 from tests.files import write
-from yoloformer import images
 from yoloformer.inference.video import writing_video
-from yoloformer.storage import Location
+from yoloformer.support import images
+from yoloformer.support.storage import Location
 
 SOURCES = {"small": "cones-yolo", "large": "voc2007-256"}
 PHOTOS = {"small": (1, (640, 480)), "large": (40, (4032, 3024))}
@@ -24,7 +24,10 @@ def pictures(count: int, size: tuple[int, int]) -> list[np.ndarray]:
 
 
 def time_commands(folder: Path, scale: str) -> None:
-    data, run, photos, video = folder / "data", folder / "run", folder / "photos", folder / "clip.mp4"
+    data = folder / "data"
+    run = folder / "run"
+    photos = folder / "photos"
+    video = folder / "clip.mp4"
     for number, pixels in enumerate(pictures(*PHOTOS[scale])):
         write(photos / f"{number}.jpg", images.encode_jpeg(pixels))
     frames, size = VIDEOS[scale]
@@ -56,7 +59,8 @@ def time_api(folder: Path, scale: str) -> None:
 
     loading = python("-c", "import sys, yoloformer; yoloformer.Detector.load(sys.argv[1])", folder / "run").seconds
     print(f"{scale:5} {'import and Detector.load':32} {loading:6.2f} s")
-    detector, file = Detector.load(folder / "run"), folder / "photos/0.jpg"
+    detector = Detector.load(folder / "run")
+    file = folder / "photos/0.jpg"
     forms = {"detector(path)": file, "detector(array)": images.decode_stored(file.read_bytes())}
     calls = {name: partial(lambda image, _: detector(image), image) for name, image in forms.items()}
     for name, seconds in medians_in_turns(calls, 15).items():

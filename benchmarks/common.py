@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from yoloformer.cores import available_cores
+from yoloformer.support.cores import available_cores
 
 
 def sample(name: str = "") -> Path:
@@ -54,7 +54,8 @@ class Measured:
 
 def python(*arguments: object) -> Measured:
     with tempfile.TemporaryFile("w+") as output:
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
+        peak = 0
         process = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output)
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):

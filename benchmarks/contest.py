@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks import peer
 from benchmarks.common import medians_in_turns, python, sample, scores, yoloformer
-from yoloformer.data.dataset import Dataset
+from yoloformer.dataset.reader import Dataset
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,8 @@ def size_and_latency(model: str, photo: str) -> dict[str, float]:
 
     from yoloformer import Detector
 
-    detector, pixels = Detector.load(model, "cpu"), np.array(Image.open(photo))
+    detector = Detector.load(model, "cpu")
+    pixels = np.array(Image.open(photo))
     seconds = medians_in_turns({"latency": lambda _: detector(pixels)}, 60, warm_up=0)
     parameters = sum(parameter.numel() for parameter in detector.backend.network.parameters())
     return {"parameters": parameters, **seconds}

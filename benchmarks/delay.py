@@ -14,7 +14,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-TUNSETIFF, TUN_WITHOUT_HEADER = 0x400454CA, 0x1001  # from linux/if_tun.h
+# From linux/if_tun.h.
+TUNSETIFF = 0x400454CA
+TUN_WITHOUT_HEADER = 0x1001
 MTU = 65_000
 
 
@@ -32,7 +34,8 @@ class Host(NamedTuple):
 @contextmanager
 def two_hosts(delay_seconds: float) -> Iterator[list[Host]]:
     """The delay is in each direction."""
-    hosts, ends = [Host(f"delay{os.getpid()}x{number}", f"10.99.0.{number}") for number in (1, 2)], []
+    hosts = [Host(f"delay{os.getpid()}x{number}", f"10.99.0.{number}") for number in (1, 2)]
+    ends = []
     with ExitStack() as stack:
         for name, address in hosts:
             ends.append(os.open("/dev/net/tun", os.O_RDWR))

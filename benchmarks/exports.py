@@ -10,7 +10,8 @@ def main() -> None:
     kinds = {"onnx": (), "onnx --half": (), "openvino": (), "openvino --int8": (data,)}
     with workspace() as folder:
         for kind in (None, *kinds):
-            model, exporting = folder / kind if kind else run, ""
+            model = folder / kind if kind else run
+            exporting = ""
             if kind:
                 seconds = yoloformer("export", run, "--out", model, "--format", *kind.split(), *kinds[kind]).seconds
                 exporting = f", export {seconds:.0f} s"

@@ -20,12 +20,12 @@ from benchmarks.common import medians_in_turns, sample, show_speeds, workspace, 
 from benchmarks.step import lone_trainer, with_stock_layers
 from tests.box_by_box import box_by_box
 from yoloformer.config import Config
-from yoloformer.cores import available_cores
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import Batch, TrainingBatches
+from yoloformer.dataset.reader import Dataset
 from yoloformer.inference.backends import TorchBackend, torch_backend
+from yoloformer.loading.loader import Batch, TrainingBatches
 from yoloformer.model.network import YoloFormer
 from yoloformer.recipes import load_config
+from yoloformer.support.cores import available_cores
 from yoloformer.training.defaults import resolve
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.fast_paths import FastPath, adopt_fastest, by_stage
@@ -35,13 +35,15 @@ from yoloformer.training.start import first_checkpoint
 from yoloformer.training.trainer import Trainer
 from yoloformer.training.worker import usual_loaders
 
-ALL_SECONDS, REHEARSAL_SECONDS = 540, 3600
+ALL_SECONDS = 540
+REHEARSAL_SECONDS = 3600
 PARTS = ("latency", "accuracy", "tests", "ranks", "graphs", "compiled_ranks", "paper")  # those that compile come last
 
 
 class Parts:
     def __init__(self, folder: Path, rehearsing: bool) -> None:
-        self.folder, self.rehearsing = folder, rehearsing
+        self.folder = folder
+        self.rehearsing = rehearsing
         self.device = torch.device("cpu" if rehearsing else "cuda")
         self.small = {"model.size": "nano", "image_size": 64, "batch_size": 4} if rehearsing else {}
         self.settings = {"batch_size": 32} | self.small
@@ -53,14 +55,14 @@ class Parts:
 
         def network(attention: str) -> YoloFormer:
             config = load_config("paper", self.settings | {"model.attention": attention})
-            return YoloFormer(first_checkpoint(config, self.dataset)[0].blueprint).to(self.device).eval()
+            return YoloFormer(first_checkpoint(config, self.dataset)[0].spec).to(self.device).eval()
 
         backends = {
             "YOLOv4, eager": TorchBackend(with_stock_layers(network("none"))),
             "sh, box by box, eager": TorchBackend(with_stock_layers(box_by_box(network("sh")))),
             "sh, as Detector runs it": torch_backend(network("sh")),
         }
-        side = backends["YOLOv4, eager"].blueprint.image_size
+        side = backends["YOLOv4, eager"].spec.image_size
         canvas = torch.randint(256, (1, side, side, 3), dtype=torch.uint8).numpy()
         calls = {name: lambda _, backend=backend: backend(canvas)[0].cpu() for name, backend in backends.items()}
         show_speeds(medians_in_turns(calls, 50, warm_up=5))
@@ -95,11 +97,13 @@ class Parts:
         subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "", "-k", chosen, *files], check=True)
 
     def _steps(self, given: Config, paths: list[FastPath]) -> None:
-        config, group = resolve(given, self.dataset), ProcessGroup(self.device, available_cores())
+        config = resolve(given, self.dataset)
+        group = ProcessGroup(self.device, available_cores())
         first = first_checkpoint(config, self.dataset)[0]
-        plain = lone_trainer(with_stock_layers(box_by_box(YoloFormer(first.blueprint))), config, group)
-        ours = lone_trainer(YoloFormer(first.blueprint), config, group)
-        batches, loaders = TrainingBatches.of(config, self.dataset, ENDLESS, 0, ours.share), usual_loaders(group)
+        plain = lone_trainer(with_stock_layers(box_by_box(YoloFormer(first.spec))), config, group)
+        ours = lone_trainer(YoloFormer(first.spec), config, group)
+        batches = TrainingBatches.of(config, self.dataset, ENDLESS, ours.network.backbone.spec, ours.share)
+        loaders = usual_loaders(group)
         loaded = batches.steps(0, loaders, pinned=not self.rehearsing)
         resident = repeat([batch.to(self.device) for batch in next(loaded)])
         print(f"batch {config.batch_size} at {config.image_size} px, {ours.dtype}; images a second", flush=True)
@@ -115,7 +119,7 @@ class Parts:
         show("box by box, eager", plain, resident)
         show("ours, eager", ours, resident)
         if not self.rehearsing:
-            estimate = Footprint.of(YoloFormer(first.blueprint), config, ours.dtype).of_images(config.batch_size)
+            estimate = Footprint.of(YoloFormer(first.spec), config, ours.dtype).of_images(config.batch_size)
             torch.cuda.reset_peak_memory_stats()
             torch.cuda.set_sync_debug_mode("error")
             ours.step(next(loaded), 0, ENDLESS)
@@ -144,7 +148,8 @@ def passes(command: list[object], seconds: float) -> bool:
 
 
 def main() -> None:
-    began, parser = time.monotonic(), argparse.ArgumentParser(description=__doc__)
+    began = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", default=PARTS, help=", ".join(PARTS))
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--part", nargs=2, help=argparse.SUPPRESS)
@@ -155,7 +160,8 @@ def main() -> None:
     if not arguments.rehearse and not torch.cuda.is_available():
         sys.exit("PyTorch finds no CUDA device. --rehearse runs the same code small on the CPU.")
     print("A rehearsal, whose figures mean nothing" if arguments.rehearse else torch.cuda.get_device_name())
-    failed, deadline = [], began + (REHEARSAL_SECONDS if arguments.rehearse else ALL_SECONDS)
+    failed = []
+    deadline = began + (REHEARSAL_SECONDS if arguments.rehearse else ALL_SECONDS)
     with workspace() as folder:
         yoloformer("prepare", sample("voc-sample"), "--out", folder / "data", "--engine", "local")
         for part in arguments.parts:

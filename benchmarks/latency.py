@@ -13,19 +13,21 @@ from torch import nn
 from benchmarks.common import medians_in_turns, sample, workspace, yoloformer
 from benchmarks.step import with_stock_layers
 from tests.box_by_box import box_by_box
-from yoloformer.data.classes import VOC_CLASSES
-from yoloformer.data.dataset import Dataset
-from yoloformer.export import to_onnx, to_openvino
-from yoloformer.images import decode_stored
+from yoloformer.dataset.classes import VOC_CLASSES
+from yoloformer.dataset.reader import Dataset
 from yoloformer.inference.backends import OnnxBackend, OpenVinoBackend, TorchBackend, torch_backend
+from yoloformer.inference.export import to_onnx, to_openvino
 from yoloformer.inference.letterbox import letterbox
-from yoloformer.model.anchors import darknet_anchors
-from yoloformer.model.attention import VARIANTS
-from yoloformer.model.network import Blueprint, YoloFormer
+from yoloformer.model.heads.yolo.anchors import darknet_anchors
+from yoloformer.model.network import YoloFormer
+from yoloformer.model.sizes import PRESETS
+from yoloformer.model.spec import ModelSpec
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.images import decode_stored
+from yoloformer.support.storage import Location
 
-SIZES, ROUNDS = (320, 416, 512), 3
+SIZES = (320, 416, 512)
+ROUNDS = 3
 CALIBRATION_SIZE = 64  # its ranges do not change the time either
 
 
@@ -33,7 +35,13 @@ def random_network(attention: str, photos: np.ndarray) -> YoloFormer:
     """No branch is zero, or an exporter could drop it; and the norms have seen data, or values would vanish."""
     model = load_config("paper", {"model.attention": attention}).model
     network = YoloFormer(
-        Blueprint(model=model, classes=VOC_CLASSES, anchors=darknet_anchors(512).tolist(), image_size=512)
+        ModelSpec(
+            model=model,
+            architecture=PRESETS.architecture(model),
+            classes=VOC_CLASSES,
+            anchors=darknet_anchors(512).tolist(),
+            image_size=512,
+        )
     )
     with torch.no_grad():
         for parameter in network.parameters():
@@ -47,10 +55,11 @@ def random_network(attention: str, photos: np.ndarray) -> YoloFormer:
 def main() -> None:
     with workspace() as folder:
         yoloformer("prepare", sample("voc-sample"), "--out", folder / "data", "--mosaics", 0)
-        dataset, name = Dataset.open(folder / "data"), Location.of("model")
+        dataset = Dataset.open(folder / "data")
+        name = Location.of("model")
         photos = [decode_stored(row.image) for row in dataset.rows("val")]
         to_openvino.CALIBRATION_IMAGES = 4
-        for attention in sys.argv[1:] or ("none", *VARIANTS):
+        for attention in sys.argv[1:] or ("none", *PRESETS.gates):
             network = random_network(attention, np.stack([letterbox(photo, 96)[0] for photo in photos]))
             graph = to_onnx.to_onnx(network, for_openvino=True)
             backends = {

@@ -15,14 +15,18 @@ import torch
 
 from benchmarks.common import sample, workspace, yoloformer
 from benchmarks.peer import write_yolo
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import TrainingBatches
-from yoloformer.data.shares import deal
-from yoloformer.devices import keep_freed_memory
+from yoloformer.dataset.reader import Dataset
+from yoloformer.loading.loader import TrainingBatches
+from yoloformer.loading.shares import deal
+from yoloformer.model.sizes import PRESETS
 from yoloformer.recipes import load_config
+from yoloformer.support.allocator import keep_freed_memory
 from yoloformer.training.defaults import resolve
 
-SIZE, BATCH, IMAGES_PER_ROUND, ROUNDS = 512, 16, 160, 9
+SIZE = 512
+BATCH = 16
+IMAGES_PER_ROUND = 160
+ROUNDS = 9
 COPIES = 10  # the peer keeps its last 128 decoded images, which would otherwise be the whole sample
 POLICIES = {
     "basic, all mosaics (like the peer's)": {"augment.mosaic": 1},
@@ -52,7 +56,9 @@ def main() -> None:
         ours = {}
         for name, settings in POLICIES.items():
             config = resolve(load_config("scratch", {"image_size": SIZE, "batch_size": BATCH, **settings}), dataset)
-            ours[name] = TrainingBatches.of(config, dataset, 10**6, 0, deal(config)[0])
+            ours[name] = TrainingBatches.of(
+                config, dataset, 10**6, PRESETS.architecture(config.model).backbone, deal(config)[0]
+            )
         seconds: dict[str, list[float]] = {name: [] for name in ("Ultralytics", *ours)}
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
             assert peer.stdin and peer.stdout

@@ -11,7 +11,8 @@ FLAGS = ("--recipe", "scratch", "--image-size", 320, "--epochs", 16, "--workers"
 
 def main() -> None:
     with workspace() as folder, ExitStack() as stack:
-        cluster, began = Cluster(stack, {}), time.monotonic()
+        cluster = Cluster(stack, {})
+        began = time.monotonic()
         job = cluster.yoloformer("train", sample("bccd"), "--out", folder / "run", *FLAGS)
         code = job.wait()
         print(job.log.read_text(), f"exit code {code} after {time.monotonic() - began:.0f} s", sep="")

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from tests.files import write
-from yoloformer.cores import available_cores
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.schema import Row
+from yoloformer.dataset.reader import Dataset
+from yoloformer.dataset.schema import Row
+from yoloformer.support.cores import available_cores
 
 MODELS = ("yolo11n", "yolo26n")
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -66,7 +66,8 @@ def test_detections(folder: Path, classes: list[str]) -> list[Path]:
     for results in sorted(folder.glob("test-*/predictions.json")):
         by_image = defaultdict(list)
         for found in json.loads(results.read_text()):
-            (x, y, width, height), label = found["bbox"], classes[found["category_id"] - 1]
+            (x, y, width, height) = found["bbox"]
+            label = classes[found["category_id"] - 1]
             box = [x, y, x + width, y + height]
             by_image[found["file_name"].removeprefix("_")].append({"label": label, "score": found["score"], "box": box})
         lines = (json.dumps({"image": image, "detections": found}) for image, found in by_image.items())

@@ -23,7 +23,9 @@ def detect(data: str, imgsz: int, photo: str) -> None:
         YOLO("train/weights/best.pt").val(
             data=data, split="test", imgsz=imgsz, iou=iou, device="cpu", save_json=True, plots=False, **where
         )
-    model, pixels, seconds = YOLO("train/weights/best.pt"), cv2.imread(photo), []
+    model = YOLO("train/weights/best.pt")
+    pixels = cv2.imread(photo)
+    seconds = []
     for _ in range(60):
         start = time.perf_counter()
         model.predict(pixels, imgsz=imgsz, device="cpu", verbose=False)

@@ -10,15 +10,16 @@ import cv2
 
 from benchmarks import trees
 from benchmarks.common import python, sample, workspace, yoloformer
-from yoloformer.cores import available_cores
-from yoloformer.data.dataset import Dataset
+from yoloformer.dataset.reader import Dataset
+from yoloformer.support.cores import available_cores
 
-SMALL, LARGE = 2_000, 20_000
+SMALL = 2_000
+LARGE = 20_000
 READ_ANNOTATIONS = """
 import sys
-from yoloformer.data.manifest import PrepareOptions
-from yoloformer.data.survey import survey
-from yoloformer.storage import Location
+from yoloformer.dataset.manifest import PrepareOptions
+from yoloformer.dataset.survey import survey
+from yoloformer.support.storage import Location
 (source,) = survey([Location.of(sys.argv[1])], [], PrepareOptions()).sources
 print(f"{source.images:,} images, {source.names.total():,} boxes", end="")
 """
@@ -46,9 +47,11 @@ def voc_counts(devkit: Path, out: Path) -> None:
 
 def rates(devkit: Path, folder: Path) -> None:
     for images in (SMALL, LARGE):
-        source, out = trees.link_subset(devkit, images, folder / f"source{images}"), folder / f"dataset{images}"
+        source = trees.link_subset(devkit, images, folder / f"source{images}")
+        out = folder / f"dataset{images}"
         os.sync()  # or the writing of earlier files would be timed too
-        decoding, plain = seconds_to_decode(source), yoloformer("prepare", source, "--out", out, "--mosaics", 0)
+        decoding = seconds_to_decode(source)
+        plain = yoloformer("prepare", source, "--out", out, "--mosaics", 0)
         size = sum(file.stat().st_size for file in source.rglob("*.jpg")) / images / 1000
         print(
             f"{images:,} images of {size:.0f} kB: decode {decoding:.1f} s, prepare {plain.seconds:.1f} s "

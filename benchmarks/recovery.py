@@ -5,14 +5,15 @@ from contextlib import ExitStack
 
 from benchmarks.common import sample, workspace, yoloformer
 from tests.servers import Cluster, wait_for
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 from yoloformer.training.run import Heartbeat, Run
 
 
 def main() -> None:
     with workspace() as folder, ExitStack() as stack:
         yoloformer("prepare", sample("bccd"), "--out", folder / "data")
-        cluster, run = Cluster(stack, {}), Run(Location.of(folder / "run"))
+        cluster = Cluster(stack, {})
+        run = Run(Location.of(folder / "run"))
         flags = ("--recipe", "scratch", "--image-size", 128, "--epochs", 20, "--checkpoint-minutes", 0.05)
         job = cluster.yoloformer("train", folder / "data", "--out", folder / "run", *flags, "--workers", "1:2")
         wait_for(lambda: (beat := run.read(Heartbeat)) and beat.workers == 2 and beat.step >= 8, job)

@@ -31,7 +31,8 @@ def main() -> None:
     agreed = True
     with workspace() as work:
         for number, folder in enumerate(folders):
-            tally, name = boxes_per_image(folder), folder.relative_to(sample())
+            tally = boxes_per_image(folder)
+            name = folder.relative_to(sample())
             try:
                 yoloformer("prepare", folder, "--out", work / f"{number}")
             except subprocess.CalledProcessError:

@@ -15,9 +15,9 @@ from torch import distributed
 from benchmarks.common import sample, workspace, yoloformer
 from benchmarks.delay import Host, two_hosts
 from yoloformer.config import Placement
-from yoloformer.data.dataset import Dataset
+from yoloformer.dataset.reader import Dataset
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 from yoloformer.training import loop
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.run import Run
@@ -25,7 +25,8 @@ from yoloformer.training.start import begin_run
 
 STEPS_BY_IMAGE_SIZE = {128: 54, 256: 27}
 PLACEMENT = {"threads": 1, "device": "cpu", "compile": True, "mlflow": False}
-ROUNDS, EDGE_STEPS = 2, 4
+ROUNDS = 2
+EDGE_STEPS = 4
 DELAY_SECONDS = 0.001
 
 
@@ -37,7 +38,8 @@ def settings(image_size: int, workers: int) -> dict[str, int]:
 def work(data: str, out: str, image_size: str) -> None:
     """One rank, as `torchrun` would start it."""
     distributed.init_process_group("gloo")
-    group, job = ProcessGroup.default(torch.device("cpu"), 1), None
+    group = ProcessGroup.default(torch.device("cpu"), 1)
+    job = None
     if group.is_main:
         config = load_config("scratch", settings(int(image_size), group.world_size))
         job, _ = begin_run(Run(Location.of(out)), config, Dataset.open(data), Placement(**PLACEMENT))
@@ -97,7 +99,9 @@ def main() -> None:
         for size in STEPS_BY_IMAGE_SIZE:
             speeds = defaultdict(list)
             for turn in range(ROUNDS):
-                first, second, on_ray, delayed = (folder / f"{size}-{turn}-{name}" for name in "abcd")
+                first, second, on_ray, delayed = (
+                    folder / f"{size}-{turn}-{name}" for name in ("first", "second", "ray", "far")
+                )
                 together([train_command(data, on_ray, size, 2)])  # first, since it fills the cache of kernels
                 together([train_command(data, out, size, 1) for out in (first, second)])
                 together(rank_commands(data, delayed, size, hosts))
@@ -110,4 +114,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    work(*sys.argv[1:]) if "RANK" in os.environ else main()
+    if "RANK" in os.environ:
+        work(*sys.argv[1:])
+    else:
+        main()

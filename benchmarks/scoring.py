@@ -6,23 +6,22 @@ import time
 import numpy as np
 
 from benchmarks.common import machine
-from yoloformer.data.boxes import area
-from yoloformer.data.classes import VOC_CLASSES
+from yoloformer.dataset.classes import VOC_CLASSES
 from yoloformer.evaluation import voc
-from yoloformer.evaluation.truth import Truth
+from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.inference.detections import Detections
+from yoloformer.support.boxes import area
 
-IMAGES, DETECTIONS = 5000, 100
+IMAGES = 5000
+DETECTIONS = 100
 
 
-def simulated_image(rng: np.random.Generator) -> tuple[Truth, Detections]:
+def simulated_image(rng: np.random.Generator) -> tuple[GroundTruth, Detections]:
     """One to six objects, and detections scattered around them."""
     corners = rng.uniform(0, 300, (rng.integers(1, 7), 2))
-    boxes, labels = (
-        np.hstack([corners, corners + rng.uniform(60, 200, corners.shape)]),
-        rng.integers(20, size=len(corners)),
-    )
-    truth = Truth(boxes, labels, rng.random(len(boxes)) < 0.15, np.zeros(len(boxes), bool), area(boxes))
+    boxes = np.hstack([corners, corners + rng.uniform(60, 200, corners.shape)])
+    labels = rng.integers(20, size=len(corners))
+    truth = GroundTruth(boxes, labels, rng.random(len(boxes)) < 0.15, np.zeros(len(boxes), bool), area(boxes))
     near = rng.integers(len(boxes), size=DETECTIONS)
     found_labels = np.where(rng.random(DETECTIONS) < 0.3, labels[near], rng.integers(20, size=DETECTIONS))
     found_boxes = boxes[near] + rng.uniform(-25, 25, (DETECTIONS, 4))
@@ -30,7 +29,8 @@ def simulated_image(rng: np.random.Generator) -> tuple[Truth, Detections]:
 
 
 def main() -> None:
-    rng, seconds = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    seconds = []
     images = [simulated_image(rng) for _ in range(IMAGES)]
     for _ in range(5):
         start = time.perf_counter()

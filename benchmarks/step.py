@@ -10,13 +10,14 @@ from torch import nn
 from benchmarks.common import medians_in_turns, sample, show_speeds, workspace, yoloformer
 from tests.box_by_box import box_by_box
 from yoloformer.config import Config, ResolvedConfig
-from yoloformer.cores import available_cores
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.loader import TrainingBatches
-from yoloformer.data.shares import deal
-from yoloformer.devices import keep_freed_memory
+from yoloformer.dataset.reader import Dataset
+from yoloformer.loading.loader import TrainingBatches
+from yoloformer.loading.shares import deal
 from yoloformer.model.mish import Mish
 from yoloformer.model.network import YoloFormer
+from yoloformer.model.sizes import PRESETS
+from yoloformer.support.allocator import keep_freed_memory
+from yoloformer.support.cores import available_cores
 from yoloformer.training.defaults import resolve
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.fast_paths import FUSED_NORMS
@@ -24,7 +25,8 @@ from yoloformer.training.planning import choose_precision
 from yoloformer.training.start import first_checkpoint
 from yoloformer.training.trainer import Trainer
 
-WARM_UP, STEPS = 2, 14
+WARM_UP = 2
+STEPS = 14
 
 
 def with_stock_layers(network: YoloFormer) -> YoloFormer:
@@ -45,10 +47,11 @@ def main() -> None:
     keep_freed_memory()
     with workspace() as folder:
         yoloformer("prepare", sample("bccd"), "--out", folder / "data")
-        dataset, group = Dataset.open(folder / "data"), ProcessGroup(torch.device("cpu"), available_cores())
+        dataset = Dataset.open(folder / "data")
+        group = ProcessGroup(torch.device("cpu"), available_cores())
         config = resolve(Config(image_size=320), dataset)
         print(f"batch {config.batch_size} at {config.image_size} px, {choose_precision('auto', group)}")
-        network = YoloFormer(first_checkpoint(config, dataset)[0].blueprint)
+        network = YoloFormer(first_checkpoint(config, dataset)[0].spec)
         networks = {
             "box by box, stock layers": with_stock_layers(box_by_box(network)),
             "box by box, our layers, compiled": box_by_box(network),
@@ -59,7 +62,9 @@ def main() -> None:
         for name, trainer in trainers.items():
             if ", compiled" in name:
                 FUSED_NORMS.apply(trainer, ExitStack(), [])
-        batches = TrainingBatches.of(config, dataset, 1000, 0, deal(config)[0])
+        batches = TrainingBatches.of(
+            config, dataset, 1000, PRESETS.architecture(config.model).backbone, deal(config)[0]
+        )
         steps = {name: lambda step, t=t: t.step([batches[step]], step, 1000) for name, t in trainers.items()}
         show_speeds(medians_in_turns(steps, STEPS, WARM_UP))
 

@@ -8,10 +8,10 @@ import numpy as np
 from benchmarks.common import sample, workspace, yoloformer
 from benchmarks.scoring import IMAGES, simulated_image
 from tune.record import Sweep
-from yoloformer.data.classes import VOC_CLASSES
+from yoloformer.dataset.classes import VOC_CLASSES
 from yoloformer.evaluation import voc
 from yoloformer.evaluation.match_file import save_matches
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 from yoloformer.training.run import Result, Run
 
 FLAGS = ("--model.size", "nano", "--image-size", 64, "--batch-size", 16, "--epochs", 1)
@@ -29,20 +29,22 @@ def overhead(data: Path, out: Path) -> None:
 
 def large_report(sweep: Path, folder: Path) -> None:
     """Copies of the sweep's runs, as twelve arms of three seeds, with simulated matches in place of their own."""
-    rng, trials = np.random.default_rng(0), sorted((sweep / "trials").iterdir())
+    rng = np.random.default_rng(0)
+    trials = sorted((sweep / "trials").iterdir())
     matches = [voc.match(*simulated_image(rng)) for _ in range(IMAGES)]
     matches = [
         m._replace(
             labels=np.tile(m.labels, DETECTIONS_TIMES),
             scores=rng.random(len(m.scores) * DETECTIONS_TIMES),
-            hits=np.pad(m.hits, (0, len(m.hits) * (DETECTIONS_TIMES - 1))),
+            true_positives=np.pad(m.true_positives, (0, len(m.scores) * (DETECTIONS_TIMES - 1))),
         )
         for m in matches
     ]
     scores = voc.score_matches(matches, VOC_CLASSES).as_json()
     for arm, seed in np.ndindex(12, 3):
         run = Run(Location.of(shutil.copytree(trials[arm % len(trials)], folder / f"runs/{arm}-{seed}")))
-        config, result = run.config().model_copy(update={"seed": seed, "min_steps": 1 + arm}), run.read(Result)
+        config = run.config().model_copy(update={"seed": seed, "min_steps": 1 + arm})
+        result = run.read(Result)
         run.config_file.write_bytes(config.model_dump_json().encode())
         result.scores["test"] |= scores
         run.write(result)

@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from benchmarks import peer
 from benchmarks.common import workspace
 from benchmarks.contest import Contest, Result
-from yoloformer.pages import new_chart
+from yoloformer.pages.charts import new_chart
 
 
 class Schedule(NamedTuple):
@@ -42,7 +42,8 @@ def plot(axes: Axes, title: str, results: list[Result]) -> None:
         "yolo26n": ("yolo26n", "C2", "^"),
     }
     for name, group in groupby(sorted(results, key=lambda r: (r.name, r.epochs)), lambda result: result.name):
-        runs, (label, color, marker) = list(group), styles[name.split()[0]]
+        runs = list(group)
+        (label, color, marker) = styles[name.split()[0]]
         on_defaults = name.endswith("defaults")
         axes.plot(
             [run.seconds for run in runs],
@@ -75,12 +76,15 @@ def main() -> None:
     parser.add_argument(
         "--all", action="store_true", help="or else each peer keeps the settings that won its first case"
     )
-    arguments, peers = parser.parse_args(), list(product(peer.MODELS, peer.SETTINGS))
-    interpreter, chart = str(Path(arguments.python).absolute()), new_chart(10, 3.8)
+    arguments = parser.parse_args()
+    peers = list(product(peer.MODELS, peer.SETTINGS))
+    interpreter = str(Path(arguments.python).absolute())
+    chart = new_chart(10, 3.8)
     with workspace() as folder:
         for (source, schedule), axes in zip(SCHEDULES.items(), chart.subplots(1, len(SCHEDULES)), strict=True):
             contest = Contest(source, schedule.image_size, folder.absolute() / source)
-            ours, theirs = [contest.ours("scratch", epochs) for epochs in schedule.our_epochs], []
+            ours = [contest.ours("scratch", epochs) for epochs in schedule.our_epochs]
+            theirs = []
             for epochs in schedule.peer_epochs:
                 runs = {pair: contest.peer(interpreter, *pair, epochs) for pair in peers}
                 ranked = sorted(runs, key=lambda pair: -runs[pair].voc)

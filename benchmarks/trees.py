@@ -10,10 +10,11 @@ import numpy as np
 
 from benchmarks.common import sample
 from tests.files import voc_xml, write, write_lists
-from yoloformer.data.classes import VOC_CLASSES
-from yoloformer.images import encode_jpeg
+from yoloformer.dataset.classes import VOC_CLASSES
+from yoloformer.support.images import encode_jpeg
 
-WIDTH, HEIGHT = 500, 375
+WIDTH = 500
+HEIGHT = 375
 QUALITY = 90  # gives about the file size of the VOC samples
 
 
@@ -24,7 +25,9 @@ def _photos() -> list[np.ndarray]:
 
 def composite(rng: np.random.Generator) -> np.ndarray:
     """Nine random crops of full-size photos, so that no two composites are near copies."""
-    canvas, width, height = np.empty((HEIGHT, WIDTH, 3), np.uint8), WIDTH // 3 + 1, HEIGHT // 3
+    canvas = np.empty((HEIGHT, WIDTH, 3), np.uint8)
+    width = WIDTH // 3 + 1
+    height = HEIGHT // 3
     for top in (0, height, 2 * height):
         for left in (0, width, WIDTH - width):
             photo, x, y = _photos()[rng.integers(len(_photos()))], *rng.integers([WIDTH - width, HEIGHT - height])

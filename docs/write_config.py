@@ -1,16 +1,35 @@
-"""Writes config.md from the settings themselves."""
+"""Writes config.md, and the types of the calls' keywords, from the settings themselves."""
 
+import json
 from pathlib import Path
-from typing import Literal, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Literal, Union, get_args, get_origin
 
-from yoloformer.config import Config, Placement, flag_of
-from yoloformer.data.manifest import PrepareOptions
+from yoloformer.config import Config, ModelConfig, Placement, Settings, flag_of
+from yoloformer.dataset.manifest import PrepareOptions
 from yoloformer.recipes import NAMED, load_config, settings_of
 
 FILE = Path(__file__).with_name("config.md")
+KEYWORDS_FILE = Path(__file__).parents[1] / "yoloformer/api/keywords.py"
+KEYWORDS_START = '''"""The settings as typed keywords. `docs/write_config.py` generates this file."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from yoloformer.api.calls import Place
+'''
+# Where a call takes more than is stored, or the choices depend on the files at hand.
+KEYWORD_TYPES = {
+    (Config, "init"): "Place | None",
+    (ModelConfig, "attention"): "str",
+    (ModelConfig, "backbone_weights"): "Place | None",
+    (Placement, "workers"): "int | tuple[int, int] | str",
+    (PrepareOptions, "classes"): "str | Sequence[str] | None",
+}
 INTRODUCTION = """# Settings
 
-Each is a flag, and a run's settings are also keys of a recipe or a sweep. `none` unsets one that may be unset.
+Each is a flag and a [keyword](python.md), and a run's settings are also keys of a recipe or a sweep.
+`none` unsets one that may be unset.
 `docs/write_config.py` generates this page.
 """
 
@@ -38,5 +57,39 @@ def page():
     )
 
 
+def type_text(annotation):
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin is Annotated:
+        return type_text(arguments[0])
+    if origin is Literal:
+        return f"Literal[{', '.join(map(json.dumps, arguments))}]"
+    if origin in (Union, UnionType):
+        return " | ".join(map(type_text, arguments))
+    if origin:
+        return f"{origin.__name__}[{', '.join(map(type_text, arguments))}]"
+    return "None" if annotation is NoneType else annotation.__name__.replace("Config", "Keywords")
+
+
+def typed_dict(name, *kinds):
+    lines = [
+        f"    {key}: {KEYWORD_TYPES.get((kind, key)) or type_text(field.annotation)}\n"
+        for kind in kinds
+        for key, field in kind.model_fields.items()
+    ]
+    return f"\n\nclass {name}(TypedDict, total=False):\n{''.join(lines)}"
+
+
+def keywords():
+    groups = [field.annotation for field in Config.model_fields.values() if isinstance(field.default, Settings)]
+    return (
+        KEYWORDS_START
+        + "".join(typed_dict(type_text(group), group) for group in groups)
+        + typed_dict("TrainKeywords", Config, Placement)
+        + typed_dict("PrepareKeywords", PrepareOptions)
+    )
+
+
 if __name__ == "__main__":
+    KEYWORDS_FILE.write_text(keywords())
     FILE.write_text(page())

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
-import ray
-
 from pipelines.cluster import working_nodes
+from pipelines.ray_internals import autoscaler_node_groups
 from yoloformer.config import Placement
-from yoloformer.errors import UserError
+from yoloformer.support.errors import UserError
+from yoloformer.support.terminal import counted
 
 Resources = dict[str, float]
 
-MOST_CPUS_PER_GPU = 16
+MAX_CPUS_PER_GPU = 16
+UNLIMITED_NODES = 1024
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Request:
         return {"CPU": self.cpus, "GPU": 1} if self.gpu else {"CPU": self.cpus}
 
     def __str__(self) -> str:
-        return f"{self.cpus} CPU{'s' * (self.cpus > 1)}" + (" and a GPU" if self.gpu else "")
+        return counted(self.cpus, "CPU") + (" and a GPU" if self.gpu else "")
 
     def nodes(self) -> list[dict]:
         """Those that could hold a worker now."""
@@ -40,24 +41,21 @@ def present_nodes() -> list[Resources]:
 
 def possible_nodes() -> list[Resources]:
     """The cluster at the largest that its autoscaler may make it."""
-    config = ray._private.state.state.get_cluster_config()  # Ray has no public way to ask
-    groups = config.node_group_configs if config else []
-    unlimited = 1024
-    grown = [
-        dict(group.resources) for group in groups for _ in range(group.max_count if group.max_count >= 0 else unlimited)
-    ]
+    grown = []
+    for resources, max_count in autoscaler_node_groups():
+        grown += [resources] * (max_count if max_count >= 0 else UNLIMITED_NODES)
     return grown or present_nodes()
 
 
 def worker_request(placement: Placement, nodes: list[Resources] | None = None) -> Request:
-    """Judged by the whole cluster, since the node that runs the driver often has no GPU."""
+    """ImageErrors by the whole cluster, since the node that runs the driver often has no GPU."""
     nodes = nodes or possible_nodes()
     gpu_nodes = [node for node in nodes if node.get("GPU")]
     if placement.device == "cuda" and not gpu_nodes:
         raise UserError("--device cuda: the Ray cluster has no GPU, and cannot add one. Use --device cpu.")
     if gpu_nodes and placement.device != "cpu":
         share = min(int(node.get("CPU", 0) // node["GPU"]) for node in gpu_nodes)
-        return Request(placement.workers, placement.threads or max(1, min(share, MOST_CPUS_PER_GPU)), gpu=True)
+        return Request(placement.workers, placement.threads or max(1, min(share, MAX_CPUS_PER_GPU)), gpu=True)
     largest = max((int(node.get("CPU", 0)) for node in nodes), default=1)
     shares = [Request(placement.workers, cpus, gpu=False) for cpus in range(largest, 0, -1)]
     widest = next((request.cpus for request in shares if request.room_on(nodes) >= placement.workers[1]), 1)

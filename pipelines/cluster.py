@@ -1,19 +1,19 @@
 """Joining a Ray cluster or starting one on this machine, and checking that work can be placed on it."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import ray
-from ray._private import ray_constants
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import pipelines
 from pipelines.placement import on_a_cluster
-from yoloformer.cores import available_cores
-from yoloformer.errors import UserError
-from yoloformer.storage import Location
+from pipelines.ray_internals import starting_on_loopback
+from yoloformer.support.cores import available_cores
+from yoloformer.support.errors import UserError
+from yoloformer.support.process_state import log_level
+from yoloformer.support.storage import Location
 
 # Ray puts the user's folder first on its workers' import path, where `pipelines` may be something else.
 ray.cloudpickle.register_pickle_by_value(pipelines)
@@ -23,32 +23,26 @@ NODE_WAS_LOST = (ray.exceptions.NodeDiedError, ray.exceptions.WorkerCrashedError
 
 
 @contextmanager
-def connected(least_cpus: int = 1) -> Iterator[None]:
-    """Ray's CPUs are only bookkeeping, so a local cluster claims `least_cpus` even if the machine has fewer."""
+def connected(min_cpus: int = 1) -> Iterator[None]:
+    """Ray's CPUs are only bookkeeping, so a local cluster claims `min_cpus` even if the machine has fewer."""
     if ray.is_initialized():
         yield
         return
-    if on_a_cluster():
-        ray.init(logging_level=logging.ERROR, log_to_driver=False)
-    else:
-        _bind_to_loopback()
-        ray.init(
-            address="local",
-            num_cpus=max(available_cores(), least_cpus),
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
-    try:
+    with ExitStack() as stack:
+        stack.enter_context(log_level("ray", logging.ERROR))
+        if on_a_cluster():
+            ray.init(logging_level=logging.ERROR, log_to_driver=False)
+        else:
+            stack.enter_context(starting_on_loopback())
+            ray.init(
+                address="local",
+                num_cpus=max(available_cores(), min_cpus),
+                include_dashboard=False,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+        stack.callback(ray.shutdown)
         yield
-    finally:
-        ray.shutdown()
-
-
-def _bind_to_loopback() -> None:
-    """The variable is for Ray's own processes. This one read it when Ray was imported, which may have been long ago."""
-    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-    ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 def is_on_loopback() -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 from lxml import etree
 from lxml.builder import E
 
-from yoloformer.images import encode_jpeg
-from yoloformer.storage import Location
+from yoloformer.support.images import encode_jpeg
+from yoloformer.support.storage import Location
 
 VOC_SHAPES = ("circle", "square", "triangle")
 COCO_SHAPES = ("Circle", "Square", "Triangle", "Star")  # spelled in another way, and with one class more
@@ -33,12 +33,14 @@ class Scene:
 
 
 def draw_scene(shapes: tuple[str, ...], rng: np.random.Generator) -> Scene:
-    width, height = int(rng.integers(256, 321)), int(rng.integers(208, 257))
+    width = int(rng.integers(256, 321))
+    height = int(rng.integers(208, 257))
     blotches = rng.integers(20, 110, (5, 6, 3), np.uint8)
     canvas = cv2.resize(blotches, (width, height), interpolation=cv2.INTER_CUBIC)
     objects = []
     for cell in rng.permutation(4)[: rng.integers(2, 5)]:  # one shape to a quarter, so that none hides another
-        name, radius = shapes[rng.integers(len(shapes))], rng.uniform(22, 42)
+        name = shapes[rng.integers(len(shapes))]
+        radius = rng.uniform(22, 42)
         radii, first_angle = OUTLINES[name.lower()]
         angles = first_angle + np.arange(len(radii)) * 2 * math.pi / len(radii)
         quarter = np.array([width, height]) / 2
@@ -77,7 +79,8 @@ def write_coco(folder: Location, rng: np.random.Generator) -> None:
                 {"id": number, "file_name": f"{number:04d}.jpg", "width": scene.width, "height": scene.height}
             )
             for shape, (x0, y0, x1, y1) in scene.objects:
-                category, box = COCO_SHAPES.index(shape) + 1, [x0, y0, x1 - x0, y1 - y0]
+                category = COCO_SHAPES.index(shape) + 1
+                box = [x0, y0, x1 - x0, y1 - y0]
                 annotations.append({"id": len(annotations), "image_id": number, "category_id": category, "bbox": box})
         document = {"images": images, "annotations": annotations, "categories": categories}
         (folder / f"annotations/instances_{split}.json").write_bytes(json.dumps(document).encode())

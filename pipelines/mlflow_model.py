@@ -19,7 +19,7 @@ from yoloformer.training.run import Tracking
 NAME = "model"
 LIBRARIES = (
     *("matplotlib", "mlflow", "numpy", "opencv-python-headless", "pillow", "platformdirs", "pyarrow", "pydantic"),
-    *("safetensors", "timm", "torch", "torchvision"),
+    *("safetensors", "timm", "torch", "torchvision", "xxhash"),
 )
 
 warnings.filterwarnings("ignore", message=".*An input example was not provided")

@@ -3,25 +3,32 @@
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import ray.data
 
-from yoloformer.errors import UserError
+from yoloformer.support.errors import UserError
+from yoloformer.support.process_state import attribute, log_level
 
 T = TypeVar("T")
 
 
-def quiet_ray_data() -> None:
+@contextmanager
+def quiet_ray_data() -> Iterator[None]:
+    """Datasets that are made within it keep their order, and print nothing."""
     context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order = True
-    context.enable_progress_bars = context.print_on_execution_start = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    with (
+        attribute(context.execution_options, "preserve_order", True),
+        attribute(context, "enable_progress_bars", False),
+        attribute(context, "print_on_execution_start", False),
+        log_level("ray.data", logging.ERROR),
+    ):
+        yield
 
 
 def on_ray_data(tasks: Sequence[Callable[[], T]]) -> Iterator[T]:
     """The tasks' results, in order. A task on a lost node is run again elsewhere."""
-    quiet_ray_data()
     blocks = ray.data.from_items([{"task": pickle.dumps(task)} for task in tasks], override_num_blocks=len(tasks))
     for row in blocks.map(_run).iter_rows():
         result = pickle.loads(row["result"])

@@ -12,16 +12,16 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 import ray
 import ray.train
 from ray.train.torch import TorchTrainer, get_device
-from ray.train.v2.api.config import ScalingConfig
 
 from pipelines import cluster
 from pipelines.capacity import Request
 from pipelines.loopback import LoopbackConfig
-from pipelines.seats import reserving, wait_for_seats
-from yoloformer.cores import available_cores
-from yoloformer.data.manifest import FILE_NAME as MANIFEST
-from yoloformer.errors import UserError
-from yoloformer.terminal import say
+from pipelines.reservations import reserving, wait_for_reservations
+from yoloformer.dataset.manifest import FILE_NAME as MANIFEST
+from yoloformer.support.cores import available_cores
+from yoloformer.support.errors import UserError
+from yoloformer.support.process_state import log_level
+from yoloformer.support.terminal import say
 from yoloformer.training import loop
 from yoloformer.training.checkpoints import Checkpoints
 from yoloformer.training.distributed import ProcessGroup
@@ -31,12 +31,13 @@ RETRIES_WITHOUT_PROGRESS = 3
 GROWTH_CHECK_SECONDS = 5
 
 
+@log_level("ray.train", logging.ERROR)
 def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
     """Ray's own retries are off, since they cannot tell a lost node from a failure that would only repeat."""
-    logging.getLogger("ray.train").setLevel(logging.ERROR)
     checkpoints = Checkpoints(job.run.location)
-    retries, saved = 0, checkpoints.steps()[:1]
-    while workers := wait_for_seats(request, stop):
+    retries = 0
+    saved = checkpoints.steps()[:1]
+    while workers := wait_for_reservations(request, stop):
         cluster.require_visible([job.dataset.location / MANIFEST, job.run.config_file], request.nodes())
         try:
             with ThreadPool(1) as pool:  # on the main thread, Ray Train would take over Ctrl-C and save nothing
@@ -51,7 +52,9 @@ def train_on_ray(job: Job, request: Request, stop: threading.Event) -> None:
             failures = list(getattr(error, "worker_failures", {}).values())
             if mistake := next((failure for failure in failures if isinstance(failure, UserError)), None):
                 raise mistake from None
-            retries, saved = (retries + 1 if checkpoints.steps()[:1] == saved else 1), checkpoints.steps()[:1]
+            newest = checkpoints.steps()[:1]
+            retries = retries + 1 if newest == saved else 1
+            saved = newest
             if retries > RETRIES_WITHOUT_PROGRESS:
                 raise next((failure for failure in failures if isinstance(failure, OSError)), error) from None
             cause = textwrap.shorten(str(failures[0] if failures else error).strip().splitlines()[-1], 140)
@@ -71,7 +74,8 @@ def _stop_once_more_fit(job: Job, request: Request, workers: int, fitting: Async
     with reserving(request, [1] * (request.workers[1] - workers)) as granted:
         seen = 0
         while not fitting.ready():
-            before, seen = seen, granted()
+            before = seen
+            seen = granted()
             if seen and seen == before:  # nodes often come several at a time
                 with suppress(OSError):  # the store is away, and the next round asks again
                     job.run.tell_workers(job.launch, stop=True)
@@ -88,7 +92,7 @@ def _has_begun(job: Job) -> bool:
 
 
 def _fit(job: Job, request: Request, workers: int) -> None:
-    scaling = ScalingConfig(
+    scaling = ray.train.ScalingConfig(
         num_workers=workers, use_gpu=request.gpu, resources_per_worker=request.resources, placement_strategy="PACK"
     )
     # Ray would silently resume a run of the same name. The checkpoints are the library's, so it gets a new one.

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from yoloformer.model.attention import GATES, SelfAttention
-from yoloformer.model.layers import ConvUnit
+from yoloformer.model.layers import ConvNormAct
 
 
 class Shake(torch.autograd.Function):
@@ -24,7 +24,7 @@ class Shake(torch.autograd.Function):
 class Branch(nn.Module):
     def __init__(self, width, gate, heads, bias):
         super().__init__()
-        self.unit = ConvUnit(width, gate, 1)
+        self.unit = ConvNormAct(width, gate, 1)
         self.heads = nn.ModuleList(nn.Conv2d(gate // heads, gate // heads, 3, 1, 1, bias=bias) for _ in range(heads))
 
     def forward(self, x):
@@ -39,11 +39,15 @@ class SeparateGates(nn.Module):
 
     def __init__(self, fused):
         super().__init__()
-        variant, width = fused.variant, fused.pointwise.conv.in_channels
-        self.shake_shake, self.gate = fused.shake_shake, fused.gate
+        variant = fused.spec
+        width = fused.pointwise.conv.in_channels
+        self.shake_shake = fused.shake_shake
+        self.gate = fused.gate_width
         self.gates = nn.ModuleList(
             nn.ModuleList(
-                Branch(width, fused.gate, variant.heads if branch < variant.spatial_branches else 0, bias=gate < 2)
+                Branch(
+                    width, fused.gate_width, variant.heads if branch < variant.spatial_branches else 0, bias=gate < 2
+                )
                 for branch in range(variant.branches)
             )
             for gate in range(GATES)
@@ -62,7 +66,8 @@ class SeparateGates(nn.Module):
                 for name in ("weight", "bias", "running_mean", "running_var"):
                     yield getattr(branch.unit.norm, name), getattr(fused.pointwise.norm, name), part
                 for number, head in enumerate(branch.heads):
-                    low, high = number * head.out_channels, (number + 1) * head.out_channels
+                    low = number * head.out_channels
+                    high = (number + 1) * head.out_channels
                     yield head.weight, fused.spatial.weight, slice(start + low, start + high)
                     if head.bias is not None:
                         offset = gate * self.gate

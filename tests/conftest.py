@@ -11,11 +11,11 @@ from files import SHAPES, TINY, write_voc
 
 from pipelines import demo_data
 from yoloformer.__main__ import main
-from yoloformer.data.build import build_dataset
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.manifest import PrepareOptions
-from yoloformer.data.survey import survey
-from yoloformer.storage import Location
+from yoloformer.dataset.build import build_dataset
+from yoloformer.dataset.manifest import PrepareOptions
+from yoloformer.dataset.reader import Dataset
+from yoloformer.dataset.survey import survey
+from yoloformer.support.storage import Location
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,15 +86,22 @@ def build(source, out, **options):
 
 
 @pytest.fixture(scope="session")
-def shapes(tmp_path_factory):
-    """A dataset of drawn shapes: 27 training images, 3 for val and 5 for test."""
-    source, rng = tmp_path_factory.mktemp("shapes"), np.random.default_rng(0)
+def shape_labels(tmp_path_factory):
+    """A source of drawn shapes: 30 training images and 5 for test."""
+    source = tmp_path_factory.mktemp("shapes")
+    rng = np.random.default_rng(0)
     for number in range(35):
         scene = demo_data.draw_scene(SHAPES, rng)
         objects = [(name, (x0 + 1, y0 + 1, x1, y1)) for name, (x0, y0, x1, y1) in scene.objects]
         split = "test" if number < 5 else "train"
         write_voc(source / split, f"{number}", objects, image=scene.jpeg, size=(scene.width, scene.height))
-    return build(source, tmp_path_factory.mktemp("dataset"), image_size=96)
+    return source
+
+
+@pytest.fixture(scope="session")
+def shapes(shape_labels, tmp_path_factory):
+    """Their dataset: 27 training images, 3 for val and 5 for test."""
+    return build(shape_labels, tmp_path_factory.mktemp("dataset"), image_size=96)
 
 
 @pytest.fixture(scope="session")
@@ -110,5 +117,5 @@ def trained(shapes, tmp_path_factory):
 def ray_cluster():
     from pipelines import cluster
 
-    with cluster.connected(least_cpus=8):
+    with cluster.connected(min_cpus=8):
         yield

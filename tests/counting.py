@@ -34,7 +34,8 @@ class Counter(TorchDispatchMode):
         return sum(op.launches for op in self.ops if op.kind == kind)
 
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result, name = function(*arguments, **(keywords or {})), function.__name__.partition(".")[0]
+        result = function(*arguments, **(keywords or {}))
+        name = function.__name__.partition(".")[0]
         if function.is_view or name.startswith(NO_WORK):
             return result
         kind = "collective" if function.namespace == "c10d" else "sync" if name in HOST_READS else "kernel"

@@ -51,13 +51,16 @@ def write_yolov4(folder, classes, size):
     sections = [("net", {"width": size, "height": size, "channels": 3}), *layers(classes)]
     text = "".join(f"[{kind}]\n" + "".join(f"{k}={v}\n" for k, v in options.items()) for kind, options in sections)
     (folder / "yolov4.cfg").write_text(text)
-    rng, widths, numbers = np.random.default_rng(0), [], [np.array([0, 2, 5, 0, 0], "<i4").view("<f4")]
+    rng = np.random.default_rng(0)
+    widths = []
+    numbers = [np.array([0, 2, 5, 0, 0], "<i4").view("<f4")]
     for kind, options in sections[1:]:
         width = widths[-1] if widths else 3
         if kind == "route":
             width = sum(widths[int(index)] for index in options["layers"].split(","))
         elif kind == "convolutional":
-            inputs, width = width * options["size"] ** 2, options["filters"]
+            inputs = width * options["size"] ** 2
+            width = options["filters"]
             numbers.append(rng.normal(0, 0.1, width))
             if "batch_normalize" in options:
                 numbers += [rng.uniform(0.9, 1.3, width), rng.normal(0, 0.1, width), rng.uniform(0.8, 1.2, width)]

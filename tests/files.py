@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 SHAPES = ("circle", "square", "triangle")
-WIDTH, HEIGHT = 80, 60
+WIDTH = 80
+HEIGHT = 60
 CAT = ("cat", (11, 21, 40, 50))
 CAT_BOX = [10, 20, 40, 50]
 TINY = ("--recipe", "scratch", "--image-size", 64, "--batch-size", 6, "--mlflow", "false", "--device", "cpu")
@@ -51,7 +52,7 @@ def voc_xml(objects, size=(WIDTH, HEIGHT), extra=""):
 
 def write_voc(folder, stem, objects=(CAT,), image=None, suffix=".jpg", **options):
     file = folder / "JPEGImages" / f"{stem}{suffix}"
-    write(file, image) if image else write_image(file)
+    write(file, image or encoded(picture(file)))
     return write(folder / "Annotations" / f"{stem}.xml", voc_xml(objects, **options))
 
 

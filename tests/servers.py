@@ -68,7 +68,8 @@ def running(*command, log, env=None, **options):
 @contextmanager
 def s3_server(folder):
     """Yields the server's process, and the environment that reaches the bucket `bucket`."""
-    key, secret = "tester", secrets.token_hex(16)
+    key = "tester"
+    secret = secrets.token_hex(16)
     identity = {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [f"-{service}.port{kind}" for service in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
@@ -103,8 +104,10 @@ def s3_server(folder):
 @contextmanager
 def mlflow_server(folder):
     """Yields the server's process, and the environment that reaches it."""
-    (port,), password = free_ports(1), secrets.token_hex(12)
-    script, env = ROOT / "cluster/mlflow-server.sh", {"MLFLOW_AUTH_ADMIN_PASSWORD": password}
+    (port,) = free_ports(1)
+    password = secrets.token_hex(12)
+    script = ROOT / "cluster/mlflow-server.sh"
+    env = {"MLFLOW_AUTH_ADMIN_PASSWORD": password}
     with running(script, folder / "store", "--port", port, log=folder / "log", env=env) as server:
         uri = f"http://127.0.0.1:{port}"
         wait_for(lambda: answers(f"{uri}/health"), server)
@@ -118,7 +121,9 @@ class Cluster:
     """A head and two nodes of one CPU, from cluster/local-nodes.sh."""
 
     def __init__(self, stack, env):
-        self.stack, self.folder = stack, Path(tempfile.mkdtemp(prefix="ray"))  # short, since Ray keeps sockets in it
+        # Short, since Ray keeps sockets in it.
+        self.stack = stack
+        self.folder = Path(tempfile.mkdtemp(prefix="ray"))
         stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
         self.port, dashboard = free_ports(2)
         self.address = f"http://127.0.0.1:{dashboard}"

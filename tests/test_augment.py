@@ -4,11 +4,12 @@ from files import encoded, picture
 from PIL import Image
 
 from yoloformer.config import AugmentConfig
-from yoloformer.data import boxes, color, geometry
-from yoloformer.data.augment import GEOMETRIC_OPS, augment
-from yoloformer.data.sampler import Sampler
-from yoloformer.data.schema import Row
-from yoloformer.images import PADDING_GREY
+from yoloformer.dataset.schema import Row
+from yoloformer.loading import color, geometry
+from yoloformer.loading.augment import GEOMETRIC_OPS, augment
+from yoloformer.loading.sampler import Sampler
+from yoloformer.support import boxes
+from yoloformer.support.images import PADDING_GREY
 
 SIZE = 128
 
@@ -38,7 +39,8 @@ def test_boxes_sit_on_their_objects(policy, width, height):
 
 
 def test_constrained_rotation_loses_no_corner():
-    rng, canvas = np.random.default_rng(0), np.array([[-0.5, -0.5, 0.5, 0.5]])
+    rng = np.random.default_rng(0)
+    canvas = np.array([[-0.5, -0.5, 0.5, 0.5]])
     for _ in range(20):
         np.testing.assert_allclose(boxes.transform(canvas, geometry.rotate(rng, 180)), canvas)
 
@@ -56,7 +58,8 @@ def test_a_crowd_is_a_region_and_not_a_box():
 
 @pytest.mark.parametrize("policy", ["simple", "basic", "randaugment", "augmix"])
 def test_a_sample_depends_on_seed_step_and_place_alone(policy):
-    row, config = row_of(picture(0), (10, 10, 50, 50)), AugmentConfig(policy=policy, keep_colors=False)
+    row = row_of(picture(0), (10, 10, 50, 50))
+    config = AugmentConfig(policy=policy, keep_colors=False)
     first, again, *others = (
         augment(row, config, SIZE, *key).image for key in [(1, 2, 3), (1, 2, 3), (9, 2, 3), (1, 9, 3), (1, 2, 9)]
     )

@@ -13,8 +13,8 @@ from pyarrow import fs, parquet
 from servers import Cluster, kill_tree, mlflow_server, output_of, s3_server, wait_for
 from test_training import assert_same_tensors, launch, losses, run_at, saved_step
 
-from yoloformer.sources.archives import ARCHIVES
-from yoloformer.storage import Location
+from yoloformer.formats.archives import ARCHIVES
+from yoloformer.support.storage import Location
 from yoloformer.training.run import Heartbeat, Launch, Result
 
 # In float64 and under SGD, so that another number of workers changes the weights only by rounding.
@@ -69,12 +69,14 @@ def beat_of(out):
 
 def test_prepare_and_train_as_jobs_through_s3(services, cluster, real_data, cli):
     upload(real_data / "bccd", "s3://bucket/bccd")
-    data, out = "s3://bucket/dataset", "s3://bucket/runs/two-nodes"
+    data = "s3://bucket/dataset"
+    out = "s3://bucket/runs/two-nodes"
     logs = output_of(cluster.yoloformer("prepare", "s3://bucket/bccd", "--out", data, "--image-size", 128))
     flags = ("--recipe", "scratch", "--image-size", 128, "--epochs", 2, "--workers", 2)
     logs += output_of(cluster.yoloformer("train", data, "--out", out, *flags))
     assert "with Ray Data" in logs and "on 2 cpu workers" in logs
-    result, (run,) = run_at(out).read(Result), mlflow_runs("two-nodes")
+    result = run_at(out).read(Result)
+    (run,) = mlflow_runs("two-nodes")
     assert result.scores["test"]["images"] == 72 and result.scores["test"]["voc"] > 0.05
     assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
     assert cli("eval", data, "--model", out, "--json").json["voc"] == pytest.approx(
@@ -124,7 +126,8 @@ def test_a_job_uploads_code_only_and_refuses_an_output_that_would_vanish(cluster
 
 
 def test_an_mlflow_outage_stalls_nothing_and_its_metrics_arrive_later(services, shapes, tmp_path, cli):
-    out, frozen = tmp_path / "outage", [services["mlflow"], *services["mlflow"].children(recursive=True)]
+    out = tmp_path / "outage"
+    frozen = [services["mlflow"], *services["mlflow"].children(recursive=True)]
     for process in frozen:
         process.suspend()
     try:
@@ -161,7 +164,9 @@ def test_the_papers_job_and_its_repetition(cluster, real_data, tmp_path):
         for archive in ARCHIVES[name]:
             write(tmp_path / f"sources/{name}/.unpacked/{archive.name}", archive.digest)
     flags = ("--model.size", "nano", "--image-size", 64, "--batch-size", 16, "--epochs", 1, "--workers", 2)
-    first, second = (output_of(cluster.submit("bash", "cluster/reproduce-paper.sh", tmp_path, *flags)) for _ in "12")
+    first, second = (
+        output_of(cluster.submit("bash", "cluster/reproduce-paper.sh", tmp_path, *flags)) for _ in range(2)
+    )
     assert "20 classes" in first and "Scores on the test split" in first
     assert "already prepared" in second and "already finished" in second
 

@@ -33,10 +33,8 @@ def test_linters_pass(linter, pattern):
 
 
 def test_pods_and_services_fit_kubernetes_schemas_and_are_private():
-    spec, documents = (
-        kustomized("cluster")["spec"],
-        list(yaml.safe_load_all((CLUSTER / "kuberay/mlflow.yaml").read_text())),
-    )
+    spec = kustomized("cluster")["spec"]
+    documents = list(yaml.safe_load_all((CLUSTER / "kuberay/mlflow.yaml").read_text()))
     groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
     for document in documents + [{"apiVersion": "v1", "kind": "Pod", **group["template"]} for group in groups]:
         kubernetes_validate.validate(document, KUBERNETES, strict=True)
@@ -45,7 +43,8 @@ def test_pods_and_services_fit_kubernetes_schemas_and_are_private():
 
 
 def test_the_job_brings_its_own_cluster_which_grows_to_64_gpus_from_a_head_without_one():
-    cluster, job = kustomized("cluster"), kustomized("job")
+    cluster = kustomized("cluster")
+    job = kustomized("job")
     assert job["kind"] == "RayJob" and job["spec"]["rayClusterSpec"] == cluster["spec"]
     cluster["metadata"]["namespace"] = "default"
     kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()

@@ -10,11 +10,11 @@ from mlflow import MlflowClient
 from PIL import Image
 from test_training import run_at
 
-from pipelines.tracking import metric_name
+from pipelines.mirror import metric_name
 from yoloformer.__main__ import COMMANDS
 from yoloformer.config import Config
-from yoloformer.errors import UserError
 from yoloformer.recipes import load_config
+from yoloformer.support.errors import UserError
 from yoloformer.training.run import Result
 
 
@@ -104,7 +104,8 @@ def test_metric_names_stay_valid_and_distinct(tmp_path):
 class TestAfterTraining:
     def test_mlflow_has_the_run_once(self, trained, shapes, cli):
         assert "mlflow ui --backend-store-uri sqlite:///" in cli("track", trained).out
-        client, result = MlflowClient(f"sqlite:///{trained.parent}/mlflow.db"), run_at(trained).read(Result)
+        client = MlflowClient(f"sqlite:///{trained.parent}/mlflow.db")
+        result = run_at(trained).read(Result)
         (run,) = client.search_runs([client.get_experiment_by_name("yoloformer").experiment_id])
         assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
         assert (run.data.params["model.attention"], run.data.params["epochs"]) == ("sh", "40")

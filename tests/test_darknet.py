@@ -10,12 +10,14 @@ import torch
 from conftest import build
 from darknet_files import write_yolov4
 from files import CAT, write, write_voc
+from test_training import run_at
 
-from yoloformer.errors import UserError
 from yoloformer.model.darknet import read_darknet
 from yoloformer.model.network import YoloFormer
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
+from yoloformer.training.inheritance import config_for
 from yoloformer.training.start import first_checkpoint
 
 SIZE = 256
@@ -43,8 +45,9 @@ def test_the_import_computes_what_opencv_4_does(weights):
     subprocess.run(
         [sys.executable, "-c", OPENCV], cwd=weights.parent, env=os.environ | {"PYTHONPATH": opencv}, check=True
     )
-    blueprint, tensors = read_darknet(Location.of(weights))
-    network, outputs = YoloFormer(blueprint).eval(), []
+    spec, tensors = read_darknet(Location.of(weights))
+    network = YoloFormer(spec).eval()
+    outputs = []
     network.load_state_dict(tensors)
     for layer in network.head.output:
         layer.register_forward_hook(lambda _, inputs, output: outputs.append(output.numpy()))
@@ -59,8 +62,10 @@ def test_the_import_computes_what_opencv_4_does(weights):
 def test_all_is_loaded_but_the_replaced_blocks_and_new_classes(weights, tmp_path, attention):
     write_voc(tmp_path / "s", "a", [("tvmonitor", CAT[1]), ("platelet", CAT[1])])
     config = load_config("paper", {"init": str(weights), "model.attention": attention})
-    first, (note,) = first_checkpoint(config, build(tmp_path / "s", tmp_path / "d"))
-    theirs, ours = read_darknet(Location.of(weights))[1], first.state["network"]
+    first, notes = first_checkpoint(config, build(tmp_path / "s", tmp_path / "d"))
+    note = " ".join(notes)
+    theirs = read_darknet(Location.of(weights))[1]
+    ours = first.state["network"]
     others = [name for name in ours if ours[name].is_floating_point() and "head.output" not in name]
     fresh = [name for name in others if name not in theirs or not torch.equal(ours[name], theirs[name])]
     assert fresh == [name for name in others if ".blocks." in name and attention == "sh"]
@@ -72,4 +77,11 @@ def test_another_file_or_another_size_is_refused(weights, shapes, tmp_path, cli)
     with pytest.raises(UserError, match="truncated"):
         read_darknet(Location.of(write(tmp_path / "tiny.weights", bytes(1001))))
     command = ("train", shapes.location, "--out", tmp_path / "run", "--init", weights, "--mlflow", "false")
-    assert cli(*command).refused("--model.size paper --model.backbone none")
+    assert cli(*command, "--model.size", "nano").refused("another network", "paper and none")
+
+
+@pytest.mark.parametrize(("recipe", "attention", "upsample"), [(None, "none", "nearest"), ("paper", "sh", "bilinear")])
+def test_the_file_gives_yolov4_unless_a_recipe_asks_for_its_blocks(weights, tmp_path, recipe, attention, upsample):
+    model = config_for(run_at(tmp_path), recipe, {"init": str(weights)}).model
+    assert (model.size, model.backbone, model.decoding) == ("paper", None, "darknet")
+    assert (model.attention, model.upsample) == (attention, upsample)

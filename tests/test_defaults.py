@@ -6,9 +6,9 @@ from files import write
 from trainers import sized
 
 from yoloformer.config import Placement
-from yoloformer.errors import UserError
 from yoloformer.recipes import NAMED, load_config
-from yoloformer.storage import Location
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
 from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Run
 
@@ -57,7 +57,8 @@ def test_a_runs_config_leaves_nothing_unset_and_gives_the_same_run_anywhere(shap
 
 
 def test_what_was_unset_keeps_its_first_value_and_what_was_given_must_be_given_again(shapes, tmp_path):
-    run, dataset = Run(Location.of(tmp_path)), sized(shapes, 5000)
+    run = Run(Location.of(tmp_path))
+    dataset = sized(shapes, 5000)
     config = load_config("scratch", {"optimizer.lr": 0.01})
     for workers in ("2:4", 1, 8):
         run.require_same(config, dataset, Placement(workers=workers).workers[1])

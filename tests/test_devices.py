@@ -5,14 +5,15 @@ import torch
 from files import TINY
 from trainers import ALONE
 
-from yoloformer.devices import find_device
-from yoloformer.errors import UserError
+from yoloformer.support.devices import find_device
+from yoloformer.support.errors import UserError
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.planning import choose_precision
 from yoloformer.training.run import Plan
 
 GPU = ProcessGroup(torch.device("cuda"), 1)
-H100, T4 = (9, 0), (7, 5)
+H100 = (9, 0)
+T4 = (7, 5)
 
 
 @pytest.mark.parametrize(

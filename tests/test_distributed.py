@@ -16,7 +16,7 @@ from trainers import (
     trainer_and_batches,
 )
 
-from yoloformer.data.shares import deal
+from yoloformer.loading.shares import deal
 from yoloformer.recipes import load_config
 from yoloformer.training.checkpoints import Progress
 from yoloformer.training.defaults import resolve
@@ -40,7 +40,7 @@ def two_steps(group, dataset, norm_batch, joined_images=0):
     trainer, batches = trainer_and_batches(
         dataset, "scratch", group, "float64", joined_images, batch_size=6, norm_batch=norm_batch, **NOISY
     )
-    losses = [take_step(trainer, batches, step).losses for step in (50, 51)]
+    losses = [list(take_step(trainer, batches, step).losses.values()) for step in (50, 51)]
     return state_of(trainer) | {"losses": torch.tensor(losses, dtype=torch.float64)}
 
 
@@ -109,9 +109,12 @@ def test_micro_batches_joined_in_one_pass_give_the_same_weights_for_hardly_more_
 def test_every_image_is_dealt_once_and_shared_only_when_it_must_be(shapes):
     rng = random.Random(0)
     for _ in range(300):
-        norm_batch, count = rng.randint(2, 20), rng.randint(1, 12)
+        norm_batch = rng.randint(2, 20)
+        count = rng.randint(1, 12)
         config = resolve(load_config("scratch", {"batch_size": norm_batch * count, "norm_batch": norm_batch}), shapes)
-        workers, limit, room = rng.randint(1, min(40, config.batch_size)), rng.randint(2, 30), rng.randint(0, 100)
+        workers = rng.randint(1, min(40, config.batch_size))
+        limit = rng.randint(2, 30)
+        room = rng.randint(0, 100)
         shares = deal(config, workers, limit, room)
         assert len(shares) == (workers if norm_batch <= workers * limit else 0)
         dealt = [(one, image) for s in shares for one in s.micro_batches for image in range(norm_batch)[s.images]]
@@ -150,7 +153,8 @@ def test_accumulated_passes_share_one_round_of_all_reduces(shapes):
 
 def asks_from_the_last_rank(group, dataset):
     trainer, batches = trainer_and_batches(dataset, group=group, norm_batch=2)
-    is_last, before = group.rank == group.world_size - 1, state_of(trainer)
+    is_last = group.rank == group.world_size - 1
+    before = state_of(trainer)
     trainer.network.backbone.stem.register_forward_hook(lambda *arguments: arguments[2] / (not is_last))
     result = trainer.step([batches[0]], 50, TOTAL_STEPS, Requests(stop=is_last)).result()
     torch.testing.assert_close(state_of(trainer), before, rtol=0, atol=0)

@@ -16,8 +16,9 @@ from yoloformer.recipes import load_config
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_config_reference_is_current():
+def test_the_config_reference_and_the_typed_keywords_are_current():
     assert write_config.FILE.read_text() == write_config.page()
+    assert write_config.KEYWORDS_FILE.read_text() == write_config.keywords()
 
 
 def test_every_link_leads_to_a_file():

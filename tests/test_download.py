@@ -10,14 +10,15 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from yoloformer.sources import archives
+from yoloformer.formats import archives
 
 PAYLOAD = os.urandom(400_000)
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, start = self.server, int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+        server = self.server
+        start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
         server.starts.append(start)
         body = server.body[start if server.ranges else 0 :]
         self.send_response(206 if server.ranges else 200)
@@ -32,7 +33,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.starts, server.cuts, server.ranges = [], [], True
+        server.starts = []
+        server.cuts = []
+        server.ranges = True
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -41,7 +44,8 @@ def server():
 @pytest.fixture
 def download(server, cli, tmp_path, monkeypatch):
     def run(name, body):
-        server.body, mirror = body, f"http://127.0.0.1:{server.server_port}"
+        server.body = body
+        mirror = f"http://127.0.0.1:{server.server_port}"
         archive = archives.Archive(f"{mirror}/{name}", "md5", hashlib.md5(body).hexdigest())
         monkeypatch.setitem(archives.ARCHIVES, "voc", [archive])
         return cli("download", "voc", "--out", tmp_path / "out", "--mirror", mirror)
@@ -52,8 +56,11 @@ def download(server, cli, tmp_path, monkeypatch):
 def tarred(name="VOCdevkit/a.jpg"):
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w") as archive:
-        link, file = tarfile.TarInfo("link"), tarfile.TarInfo(name)
-        link.type, link.linkname, file.size = tarfile.SYMTYPE, "..", len(PAYLOAD)
+        link = tarfile.TarInfo("link")
+        file = tarfile.TarInfo(name)
+        link.type = tarfile.SYMTYPE
+        link.linkname = ".."
+        file.size = len(PAYLOAD)
         archive.addfile(link)
         archive.addfile(file, io.BytesIO(PAYLOAD))
     return stream.getvalue()
@@ -69,7 +76,8 @@ def zipped(name="VOCdevkit/a.jpg"):
 @pytest.mark.parametrize("ranges", [True, False])
 @pytest.mark.parametrize(("name", "pack"), [("a.tar", tarred), ("a.zip", zipped)])
 def test_a_broken_transfer_resumes_and_a_finished_one_is_not_repeated(server, download, tmp_path, name, pack, ranges):
-    server.cuts, server.ranges = [200_000], ranges
+    server.cuts = [200_000]
+    server.ranges = ranges
     assert download(name, pack()).code == 0
     assert (tmp_path / "out/VOCdevkit/a.jpg").read_bytes() == PAYLOAD and not (tmp_path / "out/link").exists()
     assert "already unpacked" in download(name, pack()).out

@@ -16,8 +16,8 @@ from test_inference import assert_same_detections
 from pipelines import cluster
 from yoloformer import Detector, UserError
 from yoloformer.__main__ import main
-from yoloformer.export import check
-from yoloformer.images import decode_stored, resize
+from yoloformer.inference.export import check
+from yoloformer.support.images import decode_stored, resize
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_the_graph_has_no_norm_and_no_path_and_fewer_bits_make_a_smaller_file(ex
 def test_the_docs_script_needs_nothing_of_ours(trained, exported, shapes, tmp_path):
     pixels = resize(decode_stored(next(shapes.rows("test")).image), 120, 90)
     expected = Detector.load(trained)(pixels)
-    expected.where(np.zeros(len(expected), bool)).save(tmp_path / "photo.png")
+    expected[:0].save(tmp_path / "photo.png")
     blocked = "import runpy, sys; sys.modules.update(dict.fromkeys(['torch', 'cv2', 'yoloformer'])); sys.argv.pop(0); "
     script = ROOT / "docs/examples/onnx_detect.py"
     command = [sys.executable, "-c", blocked + "runpy.run_path(sys.argv[0], run_name='__main__')", script]
@@ -97,7 +97,8 @@ def test_the_check_refuses_an_export_that_computes_something_else(trained, expor
 
 
 def test_mistakes(trained, exported, shapes, tmp_path, cli, monkeypatch):
-    command, own = ("export", trained, "--format", "onnx", "--out"), write(tmp_path / "own.onnx", "someone's file")
+    command = ("export", trained, "--format", "onnx", "--out")
+    own = write(tmp_path / "own.onnx", "someone's file")
     assert cli(*command, own).refused("would be overwritten")
     assert cli(*command, tmp_path / "a.xml").refused(".onnx")
     assert cli(*command, tmp_path, "--int8", shapes.location).refused("--format openvino")

@@ -121,7 +121,8 @@ def test_a_run_says_that_it_goes_on_without_a_path_that_failed(shapes, tmp_path,
     ids=["finetune", "scratch", "paper"],
 )
 def test_every_recipe_traces_on_eight_workers_without_a_break_or_a_recompile(shapes, recipe, settings):
-    graphs, outcomes = [], []
+    graphs = []
+    outcomes = []
     counters.clear()
     path = by_stage(backend=lambda graph, _: graphs.append(graph) or graph)
     with imaginary_workers(8) as group:
@@ -153,7 +154,8 @@ def test_stages_release_their_gradients_to_the_all_reduce_in_turn(shapes):
 def compiled_and_eager(group, dataset, backend, graphs, precision, cases):
     results = []
     for settings in cases:
-        outcomes, options = [], {"group": group, "precision": precision, **settings}
+        outcomes = []
+        options = {"group": group, "precision": precision, **settings}
         compiled = after_two_steps(dataset, prepare=adopting([by_stage(graphs, backend)], outcomes), **options)
         results.append((outcomes[0][1], compiled, after_two_steps(dataset, **options)))
     return results
@@ -166,7 +168,8 @@ def assert_compiled_equals_eager(ranks, share):
             assert_near(actual, expected, share)
 
 
-JOINED, SHARED = {"batch_size": 8, "norm_batch": 2, "joined_images": 4, **SHAKEN}, {"batch_size": 5}
+JOINED = {"batch_size": 8, "norm_batch": 2, "joined_images": 4, **SHAKEN}
+SHARED = {"batch_size": 5}
 
 
 def test_compiled_gradients_equal_eagers_on_two_ranks(shapes):

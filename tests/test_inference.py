@@ -4,8 +4,9 @@ import base64
 import json
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -22,13 +23,13 @@ from test_training import run_at
 from yoloformer import Detector, UserError
 from yoloformer.evaluation.scoring import detect_rows
 from yoloformer.evaluation.voc import match, score_matches
-from yoloformer.images import decode_stored
 from yoloformer.inference.attention_maps import attention_blocks
 from yoloformer.inference.backends import GPU_BATCH, ReplayingBackend, TorchBackend
 from yoloformer.inference.folding import fold_norms
 from yoloformer.inference.video import read_video, writing_video
 from yoloformer.model.weights import load_network
-from yoloformer.storage import Location
+from yoloformer.support.images import decode_stored
+from yoloformer.support.storage import Location
 from yoloformer.training.run import Result
 
 
@@ -71,27 +72,36 @@ class StandInForCuda:
     """Records and replays as CUDA does, on a CPU, and notes the device of each stream that it records on."""
 
     def __init__(self, monkeypatch, network):
-        self.streams, self.stale = [], False
+        self.streams = []
+        self.stale = False
         monkeypatch.setattr(torch.cuda, "device", lambda _: nullcontext())
         monkeypatch.setattr(torch.cuda, "Stream", lambda device: device)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: self)
         monkeypatch.setattr(torch.cuda, "graph", partial(self.record, network))
 
+    @contextmanager
     def record(self, network, graph, stream=None, **_):
+        def recorded(images):
+            self.call = (predict, images, predict(images))
+            return self.call[2]
+
         self.streams.append(stream)
-        return network.register_forward_hook(lambda *call: setattr(self, "call", call))
+        predict = network.predict
+        with patch.object(network, "predict", recorded):
+            yield
 
     def replay(self):
-        network, inputs, outputs = self.call
+        predict, images, outputs = self.call
         if not self.stale:
-            torch._foreach_copy_(list(outputs), list(network(*inputs)))
+            torch._foreach_copy_(list(outputs), list(predict(images)))
 
 
 @pytest.mark.parametrize("stale", [False, True])
 def test_a_graph_is_recorded_on_its_own_devices_stream_and_used_only_if_it_is_right(
     detector, photos, monkeypatch, recwarn, stale
 ):
-    cuda, backend = StandInForCuda(monkeypatch, detector.backend.network), ReplayingBackend(detector.backend.network)
+    cuda = StandInForCuda(monkeypatch, detector.backend.network)
+    backend = ReplayingBackend(detector.backend.network)
     cuda.stale = stale
     for photo in photos[:2]:
         assert Detector(backend)(photo, 0.05).as_json() == detector(photo, 0.05).as_json()
@@ -100,13 +110,17 @@ def test_a_graph_is_recorded_on_its_own_devices_stream_and_used_only_if_it_is_ri
 
 
 def test_scoring_as_on_a_gpu_prefetches_in_order_and_in_mixed_precision(trained, shapes, detector):
-    rows, mixed = list(shapes.rows("train")), TorchBackend(load_network(Location.of(trained)), torch.bfloat16)
-    mixed.batch_size, read, dtypes = GPU_BATCH, [], set()
+    rows = list(shapes.rows("train"))
+    mixed = TorchBackend(load_network(Location.of(trained)), torch.bfloat16)
+    mixed.batch_size = GPU_BATCH
+    read = []
+    dtypes = set()
     mixed.network.backbone.stem.conv.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
     ahead = detect_rows(Detector(mixed), (read.append(row) or row for row in rows * 3), shapes.manifest)
     pairs = [next(ahead)]
     assert len(read) == 2 * GPU_BATCH and dtypes == {torch.bfloat16}
-    pairs, exact = [*pairs, *ahead], list(detect_rows(detector, rows * 3, shapes.manifest))
+    pairs = [*pairs, *ahead]
+    exact = list(detect_rows(detector, rows * 3, shapes.manifest))
     assert [truth.boxes.tolist() for truth, _ in pairs] == [truth.boxes.tolist() for truth, _ in exact]
     scores = [score_matches([match(*pair) for pair in one], shapes.manifest.classes).voc for one in (pairs, exact)]
     assert scores[0] == pytest.approx(scores[1], abs=0.03) and scores[1] > 0.2
@@ -114,7 +128,9 @@ def test_scoring_as_on_a_gpu_prefetches_in_order_and_in_mixed_precision(trained,
 
 def test_every_form_of_an_image_gives_the_same_detections(detector, photos):
     image = Image.open(photos[0])
-    pixels, turned, exif = np.asarray(image), image.transpose(Image.Transpose.ROTATE_90), Image.Exif()
+    pixels = np.asarray(image)
+    turned = image.transpose(Image.Transpose.ROTATE_90)
+    exif = Image.Exif()
     exif[0x0112] = 6
     turned.info["exif"] = exif.tobytes()
     forms = [str(photos[0]), photos[0].read_bytes(), image, image.convert("RGBA"), pixels, turned]
@@ -135,6 +151,37 @@ def test_what_is_not_an_image_is_named(detector, image, words):
         detector(image)
 
 
+def test_detections_take_an_index_a_slice_or_a_mask(detector, photos):
+    detections = detector(photos[0], 0.01)
+    each = list(detections)
+    assert len(each) > 3 and (detections[0], detections[-1], detections[np.int64(2)]) == (each[0], each[-1], each[2])
+    assert list(detections[1:3]) == each[1:3] and list(detections[[2, 0]]) == [each[2], each[0]]
+    strong = detections.scores > each[2].score
+    assert list(detections[strong]) == list(detections[strong.tolist()]) == each[:2] and not detections[[]]
+    assert detections[:1].draw().size == (detections.width, detections.height)
+    with pytest.raises(IndexError):
+        detections[len(each)]
+
+
+def test_stream_gives_a_videos_frames_and_a_single_image_whole(detector, photos, tmp_path):
+    clip = tmp_path / "clip.MP4"
+    with writing_video(Location.of(clip), 5, 128, 96) as add_frame:
+        for photo in photos:
+            add_frame(np.asarray(Image.open(photo).resize((128, 96))))
+    frames = list(detector.stream(str(clip), 0.05))
+    assert [(one.frame, one.as_json()["image"]) for one in frames] == [(number, str(clip)) for number in range(5)]
+    for ours, (pixels, _, _) in zip(frames, read_video(Location.of(clip)), strict=True):
+        assert_same_detections(ours.as_json()["detections"], detector(pixels, 0.05).as_json()["detections"])
+    assert len(frames[0]) and frames[0].draw().size == (128, 96)
+    assert [one.frame for one in detector.stream([photos[0], clip])] == [None, *range(5)]
+    for image in (str(photos[0]), photos[0].read_bytes(), np.zeros((60, 80, 3), np.uint8)):
+        assert len(list(detector.stream(image))) == 1
+    with pytest.raises(UserError, match=r"is a video.*detector\.stream"):
+        detector(clip)
+    with pytest.raises(UserError, match="is not a video"):
+        next(detector.stream(write(tmp_path / "broken.mp4", "text")))
+
+
 def test_results_are_drawn_and_saved(detector, photos, tmp_path):
     found = detector(photos[0], 0.05)
     found.save(tmp_path / "a.png")
@@ -147,10 +194,8 @@ def test_results_are_drawn_and_saved(detector, photos, tmp_path):
 @pytest.mark.parametrize("attention", ["none", "sh", "mb", "mhmb"])
 def test_folding_the_norms_changes_nothing(attention):
     torch.manual_seed(0)
-    model, images = (
-        network(attention=attention).double().eval(),
-        torch.randint(0, 256, (2, 64, 96, 3), dtype=torch.uint8),
-    )
+    model = network(attention=attention).double().eval()
+    images = torch.randint(0, 256, (2, 64, 96, 3), dtype=torch.uint8)
     for name, tensor in model.state_dict().items():
         if tensor.is_floating_point():
             tensor += (
@@ -210,8 +255,10 @@ def test_new_results_outlive_a_failure_to_move_them_into_place(trained, photos, 
 
 
 def test_mlflow_serves_the_registered_model(trained, photos, tmp_path, cli):
-    store, (port,) = f"sqlite:///{trained.parent}/mlflow.db", free_ports(1)
-    env, run = {"MLFLOW_TRACKING_URI": store}, run_at(trained).read(Result).mlflow_run_id
+    store = f"sqlite:///{trained.parent}/mlflow.db"
+    (port,) = free_ports(1)
+    env = {"MLFLOW_TRACKING_URI": store}
+    run = run_at(trained).read(Result).mlflow_run_id
     register = f"import mlflow; mlflow.register_model('runs:/{run}/model', 'shapes')"
     with running(sys.executable, "-c", register, log=tmp_path / "log", env=env, cwd=tmp_path) as process:
         assert process.wait() == 0, (tmp_path / "log").read_text()

@@ -8,20 +8,30 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from yoloformer.config import ModelConfig
-from yoloformer.errors import UserError
 from yoloformer.model import mish
-from yoloformer.model.anchors import darknet_anchors, kmeans_anchors, shape_iou
-from yoloformer.model.attention import VARIANTS, TransformerBlock, attention_maker
-from yoloformer.model.network import Blueprint, YoloFormer
+from yoloformer.model.attention import TransformerBlock, attention_maker
+from yoloformer.model.heads.yolo.anchors import darknet_anchors, kmeans_anchors, shape_iou
+from yoloformer.model.network import YoloFormer
 from yoloformer.model.regularizers import draw_drop_mask, draw_shake
+from yoloformer.model.sizes import PRESETS
+from yoloformer.model.spec import ModelSpec
 from yoloformer.model.weights import load_network, save_weights
-from yoloformer.storage import Location
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
 
 
 def network(classes=3, **model):
     names = [f"class {number}" for number in range(classes)]
     anchors = darknet_anchors(128).tolist()
-    return YoloFormer(Blueprint(model=ModelConfig(**model), classes=names, anchors=anchors, image_size=128))
+    config = ModelConfig(**model)
+    architecture = PRESETS.architecture(config)
+    return YoloFormer(
+        ModelSpec(model=config, architecture=architecture, classes=names, anchors=anchors, image_size=128)
+    )
+
+
+def attention(name, shake_shake=False):
+    return attention_maker(PRESETS.attention(ModelConfig(attention=name)), shake_shake)
 
 
 def paper_size(attention, classes=80):
@@ -64,10 +74,12 @@ def test_fusing_leaves_under_200_norms(variant, separate):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize(("variant", "shaken"), [*((name, False) for name in VARIANTS), ("mb", True), ("mhmb", True)])
+@pytest.mark.parametrize(
+    ("variant", "shaken"), [*((name, False) for name in PRESETS.gates), ("mb", True), ("mhmb", True)]
+)
 def test_fused_gates_equal_separate_ones(variant, shaken, training):
     torch.manual_seed(0)
-    fused = TransformerBlock(16, attention_maker(variant, shake_shake=shaken)).double()
+    fused = TransformerBlock(16, attention(variant, shaken)).double()
     for parameter in fused.parameters():
         nn.init.normal_(parameter, std=0.3)
     separate = box_by_box(fused)
@@ -90,7 +102,7 @@ def test_fused_gates_equal_separate_ones(variant, shaken, training):
 def test_a_deep_stage_starts_by_keeping_its_input():
     torch.manual_seed(0)
     x = torch.randn(4, 64, 8, 8)
-    output = nn.Sequential(*(TransformerBlock(64, attention_maker("sh")) for _ in range(8)))(x)
+    output = nn.Sequential(*(TransformerBlock(64, attention("sh")) for _ in range(8)))(x)
     before, after = (tensor.detach().transpose(0, 1).flatten(1) for tensor in (x, output))
     assert torch.corrcoef(torch.cat([before, after])).diagonal(64).min() > 0.999
 
@@ -123,11 +135,12 @@ def test_kmeans_fits_better_than_darknet_and_survives_one_box():
 
 @pytest.mark.parametrize("backbone", [None, "resnet18"])
 def test_a_weights_file_rebuilds_the_network_without_a_download(tmp_path, backbone):
-    model, file = network(attention="mhmb", backbone=backbone).eval(), Location.of(tmp_path / "m.safetensors")
-    save_weights(file, model.blueprint, model.state_dict())
+    model = network(attention="mhmb", backbone=backbone).eval()
+    file = Location.of(tmp_path / "m.safetensors")
+    save_weights(file, model.spec, model.state_dict())
     images = torch.randint(0, 256, (2, 64, 96, 3), dtype=torch.uint8)
     torch.testing.assert_close(load_network(file)(images), model(images), rtol=0, atol=0)
-    save_weights(file, model.blueprint, network(attention="none").state_dict())
+    save_weights(file, model.spec, network(attention="none").state_dict())
     with pytest.raises(UserError, match="is damaged"):
         load_network(file)
 
@@ -136,10 +149,10 @@ def test_backbone_weights_come_from_a_file(tmp_path):
     classifier = timm.create_model("resnet18")
     safetensors.torch.save_file(classifier.state_dict(), tmp_path / "resnet.safetensors")
     backbone = network(backbone="resnet18").backbone
-    backbone.load_imagenet_weights(str(tmp_path / "resnet.safetensors"))
+    backbone.load_pretrained(Location.of(tmp_path / "resnet.safetensors"))
     assert torch.equal(backbone.body.layer3[0].conv1.weight, classifier.layer3[0].conv1.weight)
     with pytest.raises(UserError, match="does not hold mobilenetv3_large_100"):
-        network(backbone="mobilenetv3_large_100").backbone.load_imagenet_weights(str(tmp_path / "resnet.safetensors"))
+        network(backbone="mobilenetv3_large_100").backbone.load_pretrained(Location.of(tmp_path / "resnet.safetensors"))
 
 
 def test_a_backbone_is_a_name_that_timm_knows():

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from trainers import TOTAL_STEPS, imaginary_workers, trainer_and_batches
 
-from yoloformer.data.shares import deal
+from yoloformer.loading.shares import deal
+from yoloformer.model.backbones.timm_cnn import TimmBackbone
 from yoloformer.training import sync_norm
 from yoloformer.training import trainer as trainer_module
 from yoloformer.training.trainer import Requests, Trainer
@@ -57,13 +58,14 @@ def fake_step(dataset, device, recipe, workers, settings, precision="bfloat16"):
     """Yields a trainer, and a function that takes a step. Autograd needs a driver, so on CUDA backward is left out."""
     real, batches = trainer_and_batches(dataset, recipe, **settings)
     shares = deal(real.config, workers, joined_images=4)
-    batch, network = replace(batches, share=shares[0])[0], real.ema.network.train()
+    batch = replace(batches, share=shares[0])[0]
+    network = real.ema.network.train()
     on_cuda = device != "cpu"
     with (
         imaginary_workers(workers) as group,
         FakeTensorMode(allow_non_fake_inputs=True),
         patch.object(network, "to", return_value=network),  # it cannot move parameters to a fake device
-        patch.object(trainer_module, "freeze_first_layers", lambda backbone, _: backbone.body.eval()),
+        patch.object(TimmBackbone, "freeze", lambda backbone, _: backbone.body.eval()),
         patch.object(trainer_module, "autocast", mixed_precision),
         patch.object(torch.Tensor, "backward") if on_cuda else nullcontext(),
         patch.object(torch.cuda, "current_stream", MagicMock()),

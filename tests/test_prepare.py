@@ -16,10 +16,10 @@ from files import CAT, CAT_BOX, contents, counted, encoded, picture, sizes, writ
 from PIL import ExifTags, Image, ImageEnhance, ImageOps
 from pyarrow import parquet
 
-from yoloformer.data.classes import VOC_CLASSES
-from yoloformer.data.copies import group_near_copies
-from yoloformer.data.dataset import Dataset
-from yoloformer.images import decode_stored
+from yoloformer.dataset.classes import VOC_CLASSES
+from yoloformer.dataset.near_copies import group_near_copies
+from yoloformer.dataset.reader import Dataset
+from yoloformer.support.images import decode_stored
 
 DOG = ("dog", CAT[1])
 
@@ -127,7 +127,8 @@ class TestClasses:
         assert counted(dataset) == {"emptied": 1, "other_class": 2}
 
     def test_sources_that_disagree_need_a_choice(self, tmp_path, prepared, cli):
-        one, two = tmp_path / "one/data", tmp_path / "two/data"
+        one = tmp_path / "one/data"
+        two = tmp_path / "two/data"
         write_voc(one, "a", [CAT, DOG])
         write_voc(two, "a", [CAT])
         assert cli("prepare", one, two, "--out", tmp_path / "o").refused("data: cat, dog", "--classes cat ")
@@ -192,7 +193,8 @@ class TestMosaics:
 
     def test_their_boxes_sit_on_their_objects(self, tmp_path, prepared):
         for number in range(6):
-            image, box = Image.new("RGB", (600 + number, 400)), (100 + 40 * number, 120, 400, 300)
+            image = Image.new("RGB", (600 + number, 400))
+            box = (100 + 40 * number, 120, 400, 300)
             image.paste("white", box)
             write_voc(tmp_path / "s", f"{number}", [("cat", np.add(box, (1, 1, 0, 0)))], image=encoded(image))
         rows = list(prepared(tmp_path / "s", "--mosaics", 2.5, "--image-size", 128).rows("mosaic"))
@@ -220,7 +222,7 @@ class TestOutput:
         write(tmp_path / "o/train/thesis.txt", "")
         write(tmp_path / "p/manifest.json", "{}")
         for out in (source, tmp_path / "o", tmp_path / "p"):
-            assert cli("prepare", source, "--out", out, "--replace").refused("not a dataset")
+            assert cli("prepare", source, "--out", out, "--replace").refused("is not from `yoloformer prepare`")
 
     @pytest.mark.parametrize("existing", [False, True])
     @pytest.mark.parametrize("victim", ["move_to", "write_bytes"])
@@ -228,7 +230,7 @@ class TestOutput:
         command = ["prepare", str(write_many(tmp_path / "s", 12)), "--out", str(tmp_path / "o")]
         before = existing and cli(*command).code == 0 and list(Dataset.open(tmp_path / "o").rows("train"))
         script = (
-            "import os, sys; from yoloformer.storage import Location; from yoloformer.__main__ import main\n"
+            "import os, sys; from yoloformer.support.storage import Location; from yoloformer.__main__ import main\n"
             f"real = Location.{victim}\n"
             f"Location.{victim} = lambda *a: (real(*a), os.killpg(0, 9))\n"
             "main(sys.argv[1:])"
@@ -250,7 +252,7 @@ class TestOutput:
         flags = (write_many(tmp_path / "s", 300), "--mosaics", 1, "--val-fraction", 0.1, "--image-size", 64)
         datasets = [prepared(*flags, "--engine", "ray")]
         for cores in (1, 3):
-            monkeypatch.setattr("pipelines.prepare.available_cores", lambda cores=cores: cores)
+            monkeypatch.setattr("pipelines.building.available_cores", lambda cores=cores: cores)
             datasets.append(prepared(*flags))
         assert datasets[0].manifest == datasets[1].manifest == datasets[2].manifest
         assert prepared(*flags, "--seed", 1).manifest.fingerprint != datasets[0].manifest.fingerprint
@@ -283,8 +285,10 @@ def test_the_page_is_self_contained_and_users_text_stays_text(tmp_path, prepared
 
 
 def test_real_voc_and_coco_merge_as_an_independent_tally_says(real_data, prepared):
-    voc, coco = real_data / "voc-sample", real_data / "coco-sample"
-    expected, images = Counter(), 0
+    voc = real_data / "voc-sample"
+    coco = real_data / "coco-sample"
+    expected = Counter()
+    images = 0
     for file in voc.rglob("*.xml"):
         expected.update(item.findtext("name") for item in ElementTree.parse(file).findall("object"))
         images += 1

@@ -5,30 +5,30 @@ import pytest
 import torch
 from files import CAT, CAT_BOX, encoded, picture, write, write_voc
 
-from yoloformer.data.boxes import area
 from yoloformer.evaluation import coco, voc
-from yoloformer.evaluation.truth import Truth
+from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.inference.detections import Detections
 from yoloformer.inference.letterbox import letterbox
 from yoloformer.inference.nms import detection_cap, select
+from yoloformer.support.boxes import area
 
 CLASSES = ["cat", "dog"]
-A, B, FAR = [0, 0, 40, 40], [100, 0, 140, 40], [300, 300, 340, 340]
+A = [0, 0, 40, 40]
+B = [100, 0, 140, 40]
+FAR = [300, 300, 340, 340]
 
 
 def truth(boxes, labels=None, difficult=(), crowd=()):
     boxes, index = np.array(boxes, float).reshape(-1, 4), np.arange(len(boxes))
     labels = np.zeros(len(boxes), int) if labels is None else labels
-    return Truth(boxes, labels, np.isin(index, difficult), np.isin(index, crowd), area(boxes))
+    return GroundTruth(boxes, labels, np.isin(index, difficult), np.isin(index, crowd), area(boxes))
 
 
 def found(boxes, labels=None, scores=None):
     """Best first, unless `scores` says otherwise."""
     count = len(boxes)
-    labels, scores = (
-        np.zeros(count, int) if labels is None else labels,
-        np.linspace(1, 0.1, count) if scores is None else scores,
-    )
+    labels = np.zeros(count, int) if labels is None else labels
+    scores = np.linspace(1, 0.1, count) if scores is None else scores
     return Detections(np.array(boxes, float).reshape(-1, 4), scores, labels, CLASSES, 500, 500)
 
 
@@ -64,9 +64,11 @@ def devkit_ap(truths, detections, label):
         for image, d in enumerate(detections)
         for box, score in zip(d.boxes[d.labels == label], d.scores[d.labels == label], strict=True)
     )
-    taken, hits = set(), []
+    taken = set()
+    hits = []
     for _, image, (x0, y0, x1, y1) in ranked:
-        best, chosen = 0, None
+        best = 0
+        chosen = None
         for index in np.flatnonzero(truths[image].labels == label):
             a0, b0, a1, b1 = truths[image].boxes[index]
             shared = max(0, min(x1, a1) - max(x0, a0)) * max(0, min(y1, b1) - max(y0, b0))
@@ -85,10 +87,13 @@ def devkit_ap(truths, detections, label):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_vectorized_scoring_equals_the_devkits_loop(seed):
-    rng, truths, detections = np.random.default_rng(seed), [], []
+    rng = np.random.default_rng(seed)
+    truths = []
+    detections = []
     for _ in range(20):
         corner = rng.uniform(0, 60, (5, 2))
-        boxes, labels = np.hstack([corner, corner + rng.uniform(30, 60, (5, 2))]), rng.integers(2, size=5)
+        boxes = np.hstack([corner, corner + rng.uniform(30, 60, (5, 2))])
+        labels = rng.integers(2, size=5)
         truths.append(truth(boxes, labels, difficult=rng.integers(10, size=2)))
         near = rng.integers(5, size=rng.integers(12))
         detections.append(
@@ -114,7 +119,8 @@ def test_boxes_map_back_through_the_padding_that_was_applied(width, height):
     canvas, fit = letterbox(np.full((height, width, 3), 255, np.uint8), 416)
     y, x = np.nonzero(canvas[..., 0] == 255)
     inner = np.array([[x.min() + 1, y.min() + 1, x.max(), y.max()]], float)
-    across, down = width / (np.ptp(x) + 1), height / (np.ptp(y) + 1)
+    across = width / (np.ptp(x) + 1)
+    down = height / (np.ptp(y) + 1)
     np.testing.assert_allclose(fit.to_image(inner), [[across, down, width - across, height - down]])
 
 

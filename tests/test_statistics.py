@@ -8,7 +8,7 @@ from tune.bootstrap import resampled_map, resampling_weights
 from tune.statistics import BETTER, SAME, UNKNOWN, WORSE, Scores, compare, estimate
 from yoloformer.evaluation.match_file import read_matches, save_matches
 from yoloformer.evaluation.voc import Matches, score_matches
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 
 
 def verdicts(**by_seed):
@@ -39,9 +39,11 @@ def test_calibration(arms, noisy):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_resample_scores_as_the_drawn_images_would(tmp_path, seed):
-    rng, images = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    images = []
     for count in rng.integers(0, 12, 40):
-        labels, hits = rng.integers(3, size=count), rng.random(count) < 0.4
+        labels = rng.integers(3, size=count)
+        hits = rng.random(count) < 0.4
         scores = rng.random(count, np.float32)
         images.append(Matches(labels, scores, hits, np.append(labels[hits], rng.integers(4, size=2))))
     save_matches(Location.of(tmp_path), images)

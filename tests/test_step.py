@@ -36,9 +36,11 @@ def test_muon_steps_as_pytorchs_does_on_the_flattened_kernels():
     torch.manual_seed(0)
     shapes = [(8, 4, 3, 3), (8, 4, 3, 3), (32, 8, 1, 1)]
     starts = [torch.randn(shape).contiguous(memory_format=torch.channels_last) for shape in shapes]
-    kernels, matrices = [nn.Parameter(t.clone()) for t in starts], [nn.Parameter(t.flatten(1).clone()) for t in starts]
+    kernels = [nn.Parameter(t.clone()) for t in starts]
+    matrices = [nn.Parameter(t.flatten(1).clone()) for t in starts]
     settings = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}
-    ours, theirs = Muon(kernels, dtype=torch.float32, **settings), torch.optim.Muon(matrices, **settings)
+    ours = Muon(kernels, dtype=torch.float32, **settings)
+    theirs = torch.optim.Muon(matrices, **settings)
     for _ in range(4):
         for kernel, matrix in zip(kernels, matrices, strict=True):
             kernel.grad = torch.randn_like(kernel)
@@ -98,7 +100,8 @@ def test_the_loss_scale_leaves_the_gradient_alone_falls_on_overflow_rises_later_
     monkeypatch.setattr(trainer_module, "STEPS_BEFORE_SCALING_UP", 2)
     monkeypatch.setattr(trainer_module, "autocast", lambda *_: torch.autocast("cpu", enabled=False))  # scaling alone
     plain, scaled = (trainer_and_batches(shapes, precision=name, **SGD) for name in ("float32", "float16"))
-    trainer, seen = scaled[0], []
+    trainer = scaled[0]
+    seen = []
     trainer.network.head.output[0].bias.register_hook(seen.append)
     assert take_step(*scaled, 50) == take_step(*plain, 50)
     assert_near(state_of(trainer), state_of(plain[0]), 1e-6)
@@ -116,7 +119,8 @@ def test_the_loss_scale_leaves_the_gradient_alone_falls_on_overflow_rises_later_
 
 def test_running_statistics_take_one_update_from_the_mean_of_the_micro_batches(shapes):
     trainer, batches = trainer_and_batches(shapes, batch_size=6, norm_batch=2)
-    norm, inputs = trainer.network.backbone.stem.norm, []
+    norm = trainer.network.backbone.stem.norm
+    inputs = []
     norm.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0].detach()))
     trainer.step([batches[number] for number in range(3)], 0, TOTAL_STEPS)
     torch.testing.assert_close(norm.running_mean, 0.1 * sum(x.mean((0, 2, 3)) for x in inputs) / 3)
@@ -133,7 +137,8 @@ def test_running_statistics_take_one_update_from_the_mean_of_the_micro_batches(s
     ids=["sync", "fused", "ghost"],
 )
 def test_under_eval_our_norms_use_their_statistics_and_keep_them(adopt, after):
-    stock, x = nn.BatchNorm2d(3), 5 + torch.randn(4, 3, 6, 6)
+    stock = nn.BatchNorm2d(3)
+    x = 5 + torch.randn(4, 3, 6, 6)
     stock(x)
     ours = adopt(copy.deepcopy(stock)).eval()
     torch.testing.assert_close(ours(x), after(stock.eval()(x)))
@@ -141,7 +146,9 @@ def test_under_eval_our_norms_use_their_statistics_and_keep_them(adopt, after):
 
 
 def test_the_stock_sync_norm_that_cuda_uses_in_eager_holds_the_same_tensors():
-    ours, stock, x = SyncBatchNorm(nn.BatchNorm2d(3), ALONE, 4), nn.BatchNorm2d(3), 5 + torch.randn(4, 3, 6, 6)
+    ours = SyncBatchNorm(nn.BatchNorm2d(3), ALONE, 4)
+    stock = nn.BatchNorm2d(3)
+    x = 5 + torch.randn(4, 3, 6, 6)
     for norm, forward in ((ours, ours.stock_forward), (stock, stock)):
         norm.load_state_dict(norm.state_dict() | {"weight": torch.arange(3.0)})
         forward(x).pow(4).sum().backward()

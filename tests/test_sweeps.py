@@ -22,7 +22,7 @@ from tune.record import Sweep, plan_sweep
 from yoloformer.__main__ import main
 from yoloformer.model.weights import read_weights
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Launch, Plan, Result
 
@@ -110,9 +110,10 @@ def test_a_mistake_in_the_file_is_refused_before_any_work(shapes, tmp_path, cli,
 
 
 def test_a_sweep_keeps_the_batch_of_its_first_launch(shapes, tmp_path):
-    out, design = Location.of(tmp_path / "out"), Design.read("attention", None, {})
+    out = Location.of(tmp_path / "out")
+    design = Design.read("attention", None, {})
     first, _ = plan_sweep(design, shapes, 1, out, workers=16)
-    run_at(out).write(first)
+    first.write(out)
     _, trials = plan_sweep(design, shapes, 2, out, workers=1)
     assert {trial.config.batch_size for trial in trials} == {32} and len(trials) == 10
 
@@ -127,7 +128,8 @@ def test_a_dry_run_shows_trials_and_resources_and_writes_nothing(shapes, tmp_pat
 
 class TestAblation:
     def test_each_value_reaches_the_loop_and_identical_arms_share_their_runs(self, ablation):
-        runs, rows = runs_of(ablation[1]), table(ablation[1] / "report")
+        runs = runs_of(ablation[1])
+        rows = table(ablation[1] / "report")
         assert list(runs) == ["plain, seed 0", "=dropped, seed 0", "plain, seed 1", "=dropped, seed 1"]
         assert len({tuple(losses(run.location)) for run in runs.values()}) == 4
         assert [(row["arm"], row["seeds"], row["same_runs_as"]) for row in rows] == [
@@ -142,7 +144,8 @@ class TestAblation:
 
     def test_the_report_keeps_text_as_text_and_ends_in_a_recipe(self, ablation):
         report = ablation[1] / "report"
-        page, rows = (report / "index.html").read_text(), table(report)
+        page = (report / "index.html").read_text()
+        rows = table(report)
         assert "&lt;b&gt;=1+1" in page and HOSTILE not in page and "Left out impossible" in page
         assert f"AP50 {HOSTILE}" in rows[0] and "| plain | 2 |" in (report / "report.md").read_text()
         best = max(rows, key=lambda row: float(row["val_mAP50"]))
@@ -166,7 +169,8 @@ class TestAblation:
         done = {file: file.read_text() for file in finished(tmp_path)}
         assert process.wait() == -signal.SIGKILL and len(done) < 4
         # In the second attempt a trial loses its process, as on a preempted node.
-        process, earlier = launch(*command), {file.read_text() for file in tmp_path.glob("trials/*/launch.json")}
+        process = launch(*command)
+        earlier = {file.read_text() for file in tmp_path.glob("trials/*/launch.json")}
         wait_for(lambda: {file.read_text() for file in tmp_path.glob("trials/*/launch.json")} - earlier, process)
         workers = [p for p in psutil.Process(process.pid).children(recursive=True) if p.name().startswith("ray::")]
         max(workers, key=lambda worker: worker.memory_info().rss).kill()
@@ -216,7 +220,8 @@ def test_a_search_stops_trials_early_frees_their_cpus_and_resumes(shapes, tmp_pa
     with cluster.connected():
         assert cli(*command).code == 0
         wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"])
-        sweep, runs = Sweep.read(Location.of(tmp_path / "out")), runs_of(tmp_path / "out")
+        sweep = Sweep.read(Location.of(tmp_path / "out"))
+        runs = runs_of(tmp_path / "out")
         assert len(runs) == 4 and 0 < len(sweep.stopped) < 4
         assert any(run.read(Result).step < 75 for run in runs.values())
         launches = [run.read(Launch).id for run in runs.values()]
@@ -266,7 +271,8 @@ def test_every_value_of_the_named_sweeps_changes_what_a_step_learns(shapes, name
     for field in {field for field, _ in changes}:
         given = {load_config("scratch").flattened()[field]} | {value for other, value in changes if other == field}
         configs = (load_config("scratch", {"model.attention": "mb", field: value}) for value in given)
-        values, learned = {resolve(config, shapes).flattened()[field] for config in configs}, set()
+        values = {resolve(config, shapes).flattened()[field] for config in configs}
+        learned = set()
         for value in values:
             trainer, batches = trainer_and_batches(shapes, **{"model.attention": "mb", field: value})
             for step in (50, 51):  # the branches start at zero, so the gates show only in the second step

@@ -23,16 +23,15 @@ from servers import wait_for
 from test_model import network
 from trainers import sized
 
-from yoloformer.data.loader import TrainingBatches
-from yoloformer.data.shares import deal
+from yoloformer.loading.loader import TrainingBatches
+from yoloformer.loading.shares import deal
 from yoloformer.model.weights import read_weights
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location
 from yoloformer.training import background, memory
 from yoloformer.training.checkpoints import Checkpoints
 from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Heartbeat, Plan, Result, Run
-from yoloformer.training.start import first_checkpoint
 from yoloformer.training.trainer import Trainer
 
 NOISY = ("--model.attention", "mb", "--regularizer.shake-shake", "--regularizer.dropblock", "--norm-batch", 3)
@@ -81,7 +80,8 @@ def test_every_variant_learns(shapes, tmp_path, cli, flags):
 
 @pytest.mark.parametrize(("flags", "frozen_stages"), [((), 5), (("--optimizer.frozen-stride", 8), 3)])
 def test_finetune_starts_from_the_backbones_file_and_predicts_without_it(shapes, tmp_path, cli, flags, frozen_stages):
-    backbone, file = timm.create_model("mobilenetv3_large_100").state_dict(), tmp_path / "imagenet.safetensors"
+    backbone = timm.create_model("mobilenetv3_large_100").state_dict()
+    file = tmp_path / "imagenet.safetensors"
     safetensors.torch.save_file(backbone, file)
     flags = ("--recipe", "finetune", "--model.backbone-weights", file, *flags)
     assert cli("train", shapes.location, "--out", tmp_path / "run", *TINY, *flags, "--epochs", 1).code == 0
@@ -102,12 +102,14 @@ def test_a_backbones_channels_are_dropped_when_images_are_few(shapes, images, gi
     config = resolve(
         load_config("finetune", {"image_size": 64, "regularizer.feature_dropout": given}), sized(shapes, images)
     )
-    batch, seen = TrainingBatches.of(config, shapes, 1, 3, deal(config)[0])[0], []
     model = network(backbone="resnet50")
+    batch = TrainingBatches.of(config, shapes, 1, model.backbone.spec, deal(config)[0])[0]
+    seen = []
     for projection in model.backbone.projections:
         projection.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with torch.no_grad():
-        model(batch.images), model(batch.images, batch.noise)
+        model(batch.images)
+        model(batch.images, batch.noise)
     for whole, dropped, share in zip(seen[:3], seen[3:], (0, rate, rate), strict=True):
         factors = (dropped / whole)[whole > 0]
         assert (factors == 0).float().mean() == pytest.approx(share, abs=0.03)
@@ -175,21 +177,10 @@ def test_one_image_of_one_class_trains_straight_from_its_folder(tmp_path, cli):
 
 def test_a_broken_mlflow_does_not_stop_training(shapes, tmp_path):
     write(tmp_path / "broken/mlflow.py", "raise ImportError('a damaged install')")
-    flags, env = (*TINY, "--epochs", 1, "--mlflow", "true"), os.environ | {"PYTHONPATH": str(tmp_path / "broken")}
+    flags = (*TINY, "--epochs", 1, "--mlflow", "true")
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "broken")}
     output, _ = launch("train", shapes.location, "--out", tmp_path / "run", *flags, env=env).communicate()
     assert "a damaged install" in output and run_at(tmp_path / "run").read(Result).status == "finished"
-
-
-def test_init_keeps_what_the_classes_share(shapes, tmp_path, cli):
-    assert cli("train", shapes.location, "--out", tmp_path / "run", *TINY, "--epochs", 1).code == 0
-    write_voc(tmp_path / "s", "a", [CAT, ("Triangle", CAT[1])])
-    config = load_config("scratch", {"init": str(tmp_path / "run")})
-    first, (note,) = first_checkpoint(config, build(tmp_path / "s", tmp_path / "d"))
-    old, new = read_weights(Location.of(tmp_path / "run"))[1], first.state["network"]
-    assert "1 of the 2 classes" in note and torch.equal(*(t["neck.pooling.after.0.conv.weight"] for t in (old, new)))
-    assert torch.equal(old["head.output.1.weight"], new["head.output.1.weight"])
-    old, new = (tensors["head.class_output.1.weight"].unflatten(0, (3, -1)) for tensors in (old, new))
-    assert torch.equal(new[:, 1], old[:, 2])
 
 
 def test_minutes_become_a_step_count_that_is_kept(shapes, tmp_path):
@@ -227,7 +218,8 @@ class TestResume:
             process.kill()
             assert process.wait() == -signal.SIGKILL
             # Two checkpoint intervals are lost at most, if the last save was not yet whole; and the steps in hand.
-            rows, saved = run_at(tmp_path).metrics(), Checkpoints(Location.of(tmp_path)).latest().progress.step
+            rows = run_at(tmp_path).metrics()
+            saved = Checkpoints(Location.of(tmp_path)).latest().progress.step
             unsaved = [row["time"] for row in rows if row["step"] > saved and "loss" in row]
             assert len(unsaved) < 6 or unsaved[-5] - unsaved[0] < 2 * 0.005 * 60
         assert "Resuming" in cli(*command).out
@@ -261,7 +253,8 @@ class TestResume:
         self.assert_same_run(tmp_path, unbroken)
 
     def test_steps_go_on_while_a_checkpoint_is_written_and_do_not_change_it(self, command, tmp_path, cli, monkeypatch):
-        save, saved = Checkpoints.save, []
+        save = Checkpoints.save
+        saved = []
 
         def slow_save(checkpoints, checkpoint):
             if (step := checkpoint.progress.step) and not saved:
@@ -275,7 +268,9 @@ class TestResume:
         assert cli(*command, "--epochs", 3).code == 0 and saved
 
     def test_a_store_that_is_away_for_a_while_ends_nothing(self, unbroken, command, tmp_path, cli, monkeypatch):
-        away, refused, step = threading.Event(), [], Trainer.step
+        away = threading.Event()
+        refused = []
+        step = Trainer.step
 
         def unless_away(method):
             def call(location, *arguments):
@@ -287,7 +282,10 @@ class TestResume:
             return call
 
         def stepping(trainer, batches, number, *rest):
-            away.set() if 2 <= number < 22 else away.clear()  # through checkpoints, and the first validations
+            if 2 <= number < 22:  # through checkpoints, and the first validations
+                away.set()
+            else:
+                away.clear()
             return step(trainer, batches, number, *rest)
 
         for name in ("read_bytes", "staged", "entries", "info"):
@@ -312,7 +310,8 @@ class TestResume:
         self.assert_same_run(tmp_path, unbroken)
 
     def test_a_finished_run_is_left_alone_and_keeps_its_best_and_last_checkpoints(self, unbroken, shapes, cli):
-        command, result = ("train", shapes.location, "--out", unbroken), (unbroken / "result.json").read_text()
+        command = ("train", shapes.location, "--out", unbroken)
+        result = (unbroken / "result.json").read_text()
         assert "already finished" in cli(*command, *RESUMABLE, "--threads", 2).out
         assert (unbroken / "result.json").read_text() == result
         steps = Checkpoints(Location.of(unbroken)).steps()

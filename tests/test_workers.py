@@ -8,13 +8,14 @@ from test_training import assert_same_tensors, losses, run_at
 from trainers import randomize
 
 from pipelines import cluster
-from pipelines.train import train
+from pipelines.driver import drive_run
 from yoloformer.config import Placement
-from yoloformer.data.loader import TrainingBatches
-from yoloformer.data.shares import deal
-from yoloformer.errors import UserError
+from yoloformer.loading.loader import TrainingBatches
+from yoloformer.loading.shares import deal
+from yoloformer.model.sizes import PRESETS
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
 from yoloformer.training.checkpoints import Checkpoints
 from yoloformer.training.defaults import resolve
 from yoloformer.training.run import Result
@@ -53,26 +54,27 @@ def train_from_random_weights(dataset, out, config, workers):
     randomize(first.state["network"])
     run_at(out).claim(config, dataset, placement)
     Checkpoints(Location.of(out)).save(first)
-    assert train(dataset, Location.of(out), config, placement).status == "finished"
+    assert drive_run(dataset, Location.of(out), config, placement).status == "finished"
     return first.state["network"]
 
 
 @pytest.mark.parametrize(
-    ("settings", "team_sizes"),
+    ("settings", "world_sizes"),
     [
         pytest.param(SETTINGS, (3,), id="darknet"),
         pytest.param(SETTINGS | TIMM, (3,), id="timm", marks=pytest.mark.slow),
     ],
 )
-def test_more_workers_give_the_same_weights_as_one(sparse, tmp_path, monkeypatch, settings, team_sizes):
-    monkeypatch.setattr("yoloformer.training.start._load_imagenet_weights", lambda *_: None)
+def test_more_workers_give_the_same_weights_as_one(sparse, tmp_path, monkeypatch, settings, world_sizes):
+    monkeypatch.setattr("yoloformer.model.backbones.timm_cnn.TimmBackbone.load_pretrained", lambda *_: None)
     config = load_config("scratch", settings)
     start = train_from_random_weights(sparse, tmp_path / "1", config, 1)
     end = Checkpoints(Location.of(tmp_path / "1")).latest().state["network"]
     assert (end["neck.pooling.before.0.conv.weight"] - start["neck.pooling.before.0.conv.weight"]).abs().max() > 1e-6
-    for workers in team_sizes:
+    for workers in world_sizes:
         resolved = resolve(config, sparse)
-        shares = [TrainingBatches.of(resolved, sparse, 4, 5, share) for share in deal(resolved, workers)]
+        backbone = PRESETS.architecture(config.model).backbone
+        shares = [TrainingBatches.of(resolved, sparse, 4, backbone, share) for share in deal(resolved, workers)]
         boxes = [[len(share[step].targets.boxes) for share in shares] for step in range(4)]
         assert any(min(counts) == 0 < max(counts) for counts in boxes), "some worker must go without boxes"
         train_from_random_weights(sparse, tmp_path / f"{workers}", config, workers)
@@ -89,7 +91,8 @@ def test_a_request_that_cannot_fit_is_refused_before_the_run_is_made(sparse, tmp
 
 
 def test_a_file_that_a_node_cannot_see_is_refused_unless_that_node_is_gone(tmp_path):
-    (node,), missing = cluster.working_nodes(), [Location.of(tmp_path / "missing")]
+    (node,) = cluster.working_nodes()
+    missing = [Location.of(tmp_path / "missing")]
     with pytest.raises(UserError, match=r"cannot reach .*missing"):
         cluster.require_visible(missing, [node])
     cluster.require_visible(missing, [node | {"NodeID": ray.NodeID.from_random().hex()}])

@@ -10,8 +10,9 @@ import torch
 from torch import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from yoloformer.data.loader import TrainingBatches
-from yoloformer.data.shares import deal
+from yoloformer.loading.loader import TrainingBatches
+from yoloformer.loading.shares import deal
+from yoloformer.model.backbones.timm_cnn import TimmBackbone
 from yoloformer.model.network import YoloFormer
 from yoloformer.recipes import load_config
 from yoloformer.training.defaults import resolve
@@ -44,12 +45,12 @@ def trainer_and_batches(
 ):
     """With every weight randomized. `prepare(trainer, batch)` may change how the network runs."""
     config = resolve(load_config(recipe, {"image_size": 64, "batch_size": 4, **overrides}), dataset)
-    with patch("yoloformer.training.start._load_imagenet_weights"):
+    with patch.object(TimmBackbone, "load_pretrained"):
         first, _ = first_checkpoint(config, dataset)
     randomize(first.state["network"])
     shares = deal(config, group.world_size, joined_images=joined_images)
-    trainer = Trainer(YoloFormer(first.blueprint), config, group, shares, precision)
-    batches = TrainingBatches.of(config, dataset, TOTAL_STEPS, trainer.network.backbone.block_count, trainer.share)
+    trainer = Trainer(YoloFormer(first.spec), config, group, shares, precision)
+    batches = TrainingBatches.of(config, dataset, TOTAL_STEPS, trainer.network.backbone.spec, trainer.share)
     if prepare:
         trainer.load(first)
         prepare(trainer, batches[0])

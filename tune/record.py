@@ -1,19 +1,24 @@
 """A sweep's folder: `sweep.json`, which only the driver writes, and an ordinary run for each trial."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, Field
 
 from tune.definition import Design
 from yoloformer.config import Config, ResolvedConfig, differences
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.shards import checksum
-from yoloformer.documents import Document
-from yoloformer.errors import ConflictingSettings, UserError, nearest
-from yoloformer.storage import Location
+from yoloformer.dataset.reader import Dataset
+from yoloformer.recipes import Values
+from yoloformer.support.documents import Document
+from yoloformer.support.errors import ConflictingSettings, UserError, nearest, without_credentials
+from yoloformer.support.outputs import require_writable
+from yoloformer.support.storage import Location, checksum
 from yoloformer.training.defaults import FIRST_RELEASE, filled_in, resolve
+from yoloformer.training.inheritance import inherited_settings
 from yoloformer.training.run import Result, Run, shareable
+
+REPORT_FOLDER = "report"
 
 
 class Arm(BaseModel):
@@ -69,6 +74,19 @@ class Sweep(Document):
     """Of each trial at the first launch, which an unset batch size follows."""
     defaults: dict[str, Any] = FIRST_RELEASE
     """Values for unset settings, in place of today's."""
+    inherited: dict[str, Values] | None = None
+    """The settings that each `init` model handed on at its first use. None in a sweep of 0.1.0, which took none."""
+
+    def with_inheritance(self, design: Design) -> Design:
+        if self.inherited is None:
+            return design
+        for init in design.inits():
+            if without_credentials(init) not in self.inherited:
+                # A damaged model is left to fail its own trials, and no others.
+                with suppress(UserError):
+                    self.inherited[without_credentials(init)] = inherited_settings(init, recipe_is_named=True)
+        by_init = {init: self.inherited.get(without_credentials(init), {}) for init in design.inits()}
+        return replace(design, inherited=by_init)
 
     def resolve(self, config: Config, dataset: Dataset) -> ResolvedConfig:
         return resolve(config, dataset, self.workers, self.defaults)
@@ -90,6 +108,17 @@ class Sweep(Document):
                 named.setdefault(trial.name, (f"{name}, seed {seed}", trial))
         return dict(named.values())
 
+    def trials_left(self, design: Design, pending: list[Trial], out: Location) -> int:
+        """`pending` is an ablation's. A search makes up its trials as it goes."""
+        if not self.is_search:
+            return len(pending)
+        ended = sum(self.has_ended(trial, out) for trial in self.trials().values())
+        return max(design.definition.trials, len(self.arms)) - ended
+
+    def has_ended(self, trial: Trial, out: Location) -> bool:
+        """For good, so that repeating the command leaves it alone."""
+        return self.status_of(trial, out) in ("finished", "diverged", "stopped early")
+
     def status_of(self, trial: Trial, out: Location) -> str:
         result = trial.run_in(out).read(Result)
         if result and result.status in ("finished", "diverged"):
@@ -103,8 +132,12 @@ def plan_sweep(
     design: Design, dataset: Dataset, seeds: int | None, out: Location, workers: int = 1
 ) -> tuple[Sweep, list[Trial]]:
     """What `out` holds, with the arms and seeds that are now asked for; and their trials, in the order to run them."""
-    definition, configs, left_out, published = design.definition, {}, {}, {}
     sweep = _opened(design, dataset, out, workers)
+    design = sweep.with_inheritance(design)
+    definition = design.definition
+    configs = {}
+    left_out = {}
+    published = {}
     for name, settings in ({} if definition.search else design.arms()).items():
         published[name] = settings.pop("published", None)
         if not isinstance(published[name] or 0, int | float) or not 0 <= (published[name] or 0) <= 1:
@@ -125,7 +158,8 @@ def plan_sweep(
     first_seed = next(iter(configs.values()), None) or design.config({})
     wanted_seeds = [first_seed.seed + n for n in range(1 if definition.search else seeds or definition.seeds)]
     sweep.seeds = sorted({*sweep.seeds, *wanted_seeds})
-    sweep.left_out, sweep.published_conditions = left_out, definition.published_conditions
+    sweep.left_out = left_out
+    sweep.published_conditions = definition.published_conditions
     sweep.baseline = definition.baseline if definition.baseline in configs else sweep.baseline
     for name, config in configs.items():
         _add_arm(sweep, name, sweep.arm_of(config, dataset, published[name]), out)
@@ -138,9 +172,10 @@ def plan_sweep(
 
 
 def _opened(design: Design, dataset: Dataset, out: Location, workers: int) -> Sweep:
-    is_search, fingerprint = bool(design.definition.search), dataset.manifest.fingerprint
-    if out.is_file() or ((sweep := Sweep.read(out)) is None and any(e.base_name[0] != "." for e in out.entries())):
-        raise UserError(f"--out {out} is not a sweep, and is not empty. Give a new folder.")
+    is_search = bool(design.definition.search)
+    fingerprint = dataset.manifest.fingerprint
+    require_writable(out, "sweep", lambda: Sweep.is_in(out))
+    sweep = Sweep.read(out)
     if sweep is None:
         return Sweep(
             name=design.name,
@@ -150,6 +185,7 @@ def _opened(design: Design, dataset: Dataset, out: Location, workers: int) -> Sw
             seeds=[],
             workers=workers,
             defaults={},
+            inherited={},
         )
     if sweep.fingerprint != fingerprint:
         raise UserError(f"{out} is a sweep on other data, from {sweep.dataset}. Choose another --out.")

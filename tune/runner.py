@@ -1,29 +1,32 @@
 """Handing a sweep's unfinished trials to Ray Tune, and keeping its record as they end."""
 
 import logging
-import os
 import pickle
 import signal
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import optuna  # noqa: F401  # it sets its log level when it is imported, which must come before ours
 import ray.tune
 from ray.tune.experiment import Trial as TuneTrial
+from tqdm import tqdm
 
 from pipelines import capacity, cluster
 from tune import trainable
 from tune.definition import Design
 from tune.record import Arm, Sweep, Trial
 from tune.search import search_options, suggested_trial
-from tune.trial import Orders, RunningTrial
+from tune.trial import RunningTrial, TrialSpec
 from yoloformer.config import Placement
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.manifest import FILE_NAME as MANIFEST
-from yoloformer.errors import UserError
-from yoloformer.storage import Location
-from yoloformer.terminal import say
+from yoloformer.dataset.manifest import FILE_NAME as MANIFEST
+from yoloformer.dataset.reader import Dataset
+from yoloformer.support.errors import UserError
+from yoloformer.support.process_state import environment, log_level, signal_handlers
+from yoloformer.support.storage import Location
+from yoloformer.support.terminal import progress_bar, say
 from yoloformer.training.run import Result
 
 ray.cloudpickle.register_pickle_by_value(trainable)
@@ -36,10 +39,14 @@ def run_trials(
     design: Design, sweep: Sweep, trials: list[Trial], dataset: Dataset, out: Location, placement: Placement
 ) -> None:
     """`trials` are those of an ablation. A search makes up its own."""
-    os.environ.setdefault("RAY_AIR_NEW_OUTPUT", "0")  # the new one prints its banner at any verbosity
-    os.environ.setdefault("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "1")
-    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    with cluster.connected(least_cpus=placement.least_cpus):
+    with (
+        # Tune's new output prints its banner at any verbosity.
+        environment(RAY_AIR_NEW_OUTPUT="0", TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1"),
+        log_level("ray.tune", logging.CRITICAL),
+        log_level("optuna", logging.ERROR),
+        cluster.connected(min_cpus=placement.min_cpus),
+        progress_bar("Trials", sweep.trials_left(design, trials, out)) as bar,
+    ):
         request = capacity.worker_request(placement)
         capacity.require_room(request)
         sweep.write(out)
@@ -50,17 +57,15 @@ def run_trials(
         space: dict[str, Any] = {"index": ray.tune.grid_search(list(range(len(trials))))}
         options: dict[str, Any] = {}
         if sweep.is_search:
-            trial_for, (space, options) = (
-                partial(suggested_trial, design, sweep, dataset),
-                search_options(design, sweep),
-            )
+            trial_for = partial(suggested_trial, design, sweep, dataset)
+            space, options = search_options(design, sweep)
         own = placement.model_copy(update={"mlflow": False, **placed})  # the driver mirrors every trial
-        orders = Orders(dataset, out, own, sweep.seeds[0], trial_for, frozenset(sweep.stopped))
-        actor = ray.tune.with_parameters(trainable.TrialActor, start_trial=pickle.dumps(partial(RunningTrial, orders)))
+        spec = TrialSpec(dataset, out, own, sweep.seeds[0], trial_for, frozenset(sweep.stopped), Path.cwd())
+        actor = ray.tune.with_parameters(trainable.TrialActor, start_trial=pickle.dumps(partial(RunningTrial, spec)))
         resources = ray.tune.PlacementGroupFactory([request.resources if alone else {"memory": DRIVER_MEMORY}])
         at_once = max(1, request.room_on(capacity.possible_nodes()) // placement.workers[1])
         tuning = ray.tune.TuneConfig(max_concurrent_trials=at_once, reuse_actors=True, **options)
-        _fit(ray.tune.with_resources(actor, resources), space, tuning, Recorder(sweep, orders))
+        _fit(ray.tune.with_resources(actor, resources), space, tuning, Recorder(sweep, spec, bar))
 
 
 def _listed_trial(trials: list[Trial], values: dict[str, Any]) -> Trial:
@@ -69,28 +74,31 @@ def _listed_trial(trials: list[Trial], values: dict[str, Any]) -> Trial:
 
 def _fit(actor: Any, space: dict[str, Any], tuning: ray.tune.TuneConfig, recorder: "Recorder") -> None:
     # On Ctrl-C, Tune stops its trials and they save. `ray job stop` sends SIGTERM, which should do the same.
-    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        with tempfile.TemporaryDirectory() as unused_storage:  # the trials' folders are all the state there is
-            running = ray.tune.RunConfig(
-                storage_path=unused_storage,
-                failure_config=ray.tune.FailureConfig(max_failures=RETRIES_OF_A_LOST_TRIAL),
-                checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
-                callbacks=[recorder],
-                verbose=0,
-            )
-            ray.tune.Tuner(actor, param_space=space, tune_config=tuning, run_config=running).fit()
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    as_interrupt = {signal.SIGTERM: lambda *_: signal.raise_signal(signal.SIGINT)}
+    with signal_handlers(as_interrupt), tempfile.TemporaryDirectory() as unused_storage:
+        running = ray.tune.RunConfig(
+            storage_path=unused_storage,  # the trials' folders are all the state there is
+            failure_config=ray.tune.FailureConfig(max_failures=RETRIES_OF_A_LOST_TRIAL),
+            checkpoint_config=ray.tune.CheckpointConfig(checkpoint_at_end=False),
+            callbacks=[recorder],
+            verbose=0,
+        )
+        ray.tune.Tuner(actor, param_space=space, tune_config=tuning, run_config=running).fit()
     if recorder.interrupted:
         raise KeyboardInterrupt
 
 
 class Recorder(ray.tune.Callback):
-    def __init__(self, sweep: Sweep, orders: Orders) -> None:
-        self.sweep, self.orders = sweep, orders
+    def __init__(self, sweep: Sweep, spec: TrialSpec, bar: tqdm) -> None:
+        self.bar = bar
+        self.sweep = sweep
+        self.spec = spec
         self.unended: set[str] = set()
         self.interrupted = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles its callbacks, and a progress bar holds a stream."""
+        return vars(self) | {"bar": None}
 
     def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
         self.unended.add(trial.trial_id)
@@ -98,7 +106,7 @@ class Recorder(ray.tune.Callback):
             if all(arm.key != own.key for arm in self.sweep.arms.values()):
                 self.sweep.arms[f"trial {len(self.sweep.arms) + 1}"] = Arm.of(own.config)
             self.sweep.failures.pop(own.name, None)
-            self.sweep.write(self.orders.out)
+            self.sweep.write(self.spec.out)
             say(f"Started {self._title(own)}, in trials/{own.name}")
 
     def on_trial_complete(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
@@ -118,6 +126,7 @@ class Recorder(ray.tune.Callback):
     def _end(self, trial: TuneTrial, status: str, message: str) -> None:
         if status != "interrupted":
             self.unended.discard(trial.trial_id)
+            self.bar.update(min(1, self.bar.total - self.bar.n))  # a search also replays the trials that had ended
         if (own := self._own(trial)) is None:
             self.sweep.left_out[str(trial.config)] = message
         else:
@@ -125,15 +134,15 @@ class Recorder(ray.tune.Callback):
                 self.sweep.stopped.add(own.name)
             elif status == "failed":
                 self.sweep.failures[own.name] = message
-            result = own.run_in(self.orders.out).read(Result)
+            result = own.run_in(self.spec.out).read(Result)
             val = result.scores["val"]["voc"] if result and "val" in result.scores else trial.last_result.get("val")
             say(f"{status.capitalize()}: {self._title(own)}. " + (message or (f"val mAP50 {val:.4f}" if val else "")))
-        self.sweep.write(self.orders.out)
+        self.sweep.write(self.spec.out)
 
     def _own(self, trial: TuneTrial) -> Trial | None:
         """None if a search has suggested an impossible combination."""
         try:
-            return self.orders.trial_for(trial.config)
+            return self.spec.trial_for(trial.config)
         except UserError:
             return None
 

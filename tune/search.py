@@ -5,8 +5,8 @@ from typing import Any
 from tune.definition import Design, Span
 from tune.record import Sweep, Trial
 from yoloformer.config import differences
-from yoloformer.data.dataset import Dataset
-from yoloformer.errors import UserError
+from yoloformer.dataset.reader import Dataset
+from yoloformer.support.errors import UserError
 
 FIRST_RUNG_PERCENT = 20
 
@@ -32,7 +32,6 @@ def check_search(design: Design, dataset: Dataset, sweep: Sweep) -> None:
 
 def search_options(design: Design, sweep: Sweep) -> tuple[dict[str, Any], dict[str, Any]]:
     """Tune's space, and the fields of its `TuneConfig`."""
-    import optuna
     import ray.tune
     from ray.tune.schedulers import ASHAScheduler
     from ray.tune.search.optuna import OptunaSearch
@@ -42,7 +41,6 @@ def search_options(design: Design, sweep: Sweep) -> tuple[dict[str, Any], dict[s
             return ray.tune.choice(span.choice)
         return (ray.tune.loguniform if span.log else ray.tune.uniform)(*span.extremes)
 
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
     earlier = _earlier_values(design, sweep)
     # Earlier trials come first and replay their scores. The sampler's seed moves on, or it would suggest them again.
     searcher = OptunaSearch(points_to_evaluate=earlier, seed=(sweep.seeds[0] + len(earlier)) % 2**32)

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-ALPHA, POWER = 0.05, 0.8
-MOST_BORROWED_TRUST = 1.5  # set by benchmarks/calibration.py
-BETTER, WORSE, SAME, UNKNOWN = "better", "worse", "not distinguishable", "training noise unknown"
+ALPHA = 0.05
+POWER = 0.8
+MAX_BORROWED_TRUST = 1.5  # set by benchmarks/calibration.py
+BETTER = "better"
+WORSE = "worse"
+SAME = "not distinguishable"
+UNKNOWN = "training noise unknown"
 
 
 class Scores(NamedTuple):
@@ -50,7 +54,13 @@ class Comparison(NamedTuple):
 
 
 def estimate(arms: Mapping[str, Scores], weights: Mapping[str, float]) -> Estimate:
-    """A weighted sum of arm means, such as one arm less another. All of `arms` inform the pooled seed variance."""
+    """A linear contrast of arm means, such as one arm less another, with its two sources of noise.
+
+    The images' variance is that of the contrast over bootstrap resamples, which all arms share (a paired bootstrap).
+    The seeds' is estimated twice: pooled over all of `arms`, as in one-way ANOVA, and from the contrast's own arms,
+    with the Welch-Satterthwaite degrees of freedom (Welch, 1947). The first is right if all arms are equally noisy, and
+    the second guards against one that is not.
+    """
     value = sum(weight * arms[name].by_seed.mean() for name, weight in weights.items())
     resampled = np.sum([weight * arms[name].resampled for name, weight in weights.items()], 0)
     images = Variance(resampled.var(ddof=1), len(resampled) - 1)
@@ -66,20 +76,33 @@ def estimate(arms: Mapping[str, Scores], weights: Mapping[str, float]) -> Estima
         return Estimate(value, images, (pooled,))
     welch = own.sum() ** 2 / (own**2 / (seeds - 1)).sum()
     # The other arms guard against a variance that came out small by luck, which earns it a little more trust.
-    trust = min(MOST_BORROWED_TRUST, math.sqrt(freedom / (seeds - 1).sum()))
+    trust = min(MAX_BORROWED_TRUST, math.sqrt(freedom / (seeds - 1).sum()))
     return Estimate(value, images, (pooled, Variance(own.sum(), welch * trust)))
 
 
 def compare(estimates: Sequence[Estimate]) -> list[Comparison]:
-    """Verdicts by Holm's method: the chance of any false claim among them is at most `ALPHA`."""
+    """Verdicts by the Holm-Bonferroni method (Holm, 1979): the chance of any false claim is at most `ALPHA`.
+
+    All undecided estimates are tested at `ALPHA` over their number, again and again, until a round decides none. An
+    estimate without a seed variance gets no verdict, and does not count among them.
+    """
     undecided = {index: one for index, one in enumerate(estimates) if one.seeds}
-    comparisons, tested = [Comparison(one.value, one.margin(), UNKNOWN, None) for one in estimates], len(undecided)
+    comparisons = [Comparison(one.value, one.margin(), UNKNOWN, None) for one in estimates]
+    tested = len(undecided)
     while undecided:
         level = ALPHA / len(undecided)
         for index, one in undecided.items():
-            verdict = SAME if abs(one.value) <= one.margin(level) else BETTER if one.value > 0 else WORSE
+            verdict = _verdict(one.value, one.margin(level))
             detectable = one.margin(ALPHA / tested) + one.margin(2 * (1 - POWER))
             comparisons[index] = Comparison(one.value, one.margin(level), verdict, detectable)
         left = {index: one for index, one in undecided.items() if comparisons[index].verdict == SAME}
-        undecided = left if len(left) < len(undecided) else {}
+        if len(left) == len(undecided):
+            break
+        undecided = left
     return comparisons
+
+
+def _verdict(difference: float, margin: float) -> str:
+    if abs(difference) <= margin:
+        return SAME
+    return BETTER if difference > 0 else WORSE

@@ -1,7 +1,7 @@
 """The actor that Ray Tune starts.
 
 Ray puts the user's folder first on its workers' import path, where `tune` may be something else. So this module
-travels by value, and its orders stay packed until our own packages are imported.
+travels by value, and its `TrialSpec` stays packed until our own packages are imported.
 """
 
 import pickle
@@ -9,12 +9,12 @@ from typing import Any
 
 import ray.tune
 
-from yoloformer.siblings import import_siblings
+from yoloformer.support.siblings import import_ours
 
 
 class TrialActor(ray.tune.Trainable):
     def setup(self, config: dict[str, Any], start_trial: bytes = b"") -> None:
-        import_siblings()
+        import_ours("tune")
         self.start_trial = pickle.loads(start_trial)
         self.running = self.start_trial(config)
 

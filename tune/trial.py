@@ -1,24 +1,26 @@
 """One trial inside its Tune actor: an ordinary `train` on a thread, which the actor follows and can stop."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from pipelines.train import train
+from pipelines.driver import drive_run
 from tune.record import Trial
 from yoloformer.config import Placement
-from yoloformer.data.dataset import Dataset
-from yoloformer.errors import without_credentials
-from yoloformer.storage import Location
+from yoloformer.dataset.reader import Dataset
+from yoloformer.support.errors import without_credentials
+from yoloformer.support.storage import Location
 from yoloformer.training.run import Plan, Result
 
 POLL_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Orders:
+class TrialSpec:
     """What every trial of a sweep is told."""
 
     dataset: Dataset
@@ -29,11 +31,15 @@ class Orders:
     """From the values that Tune chose."""
     ended: frozenset[str]
     """Trials that an earlier command stopped. They only repeat their scores, so that a search remembers them."""
+    current_folder: Path
+    """The driver's, against which a relative `--init` is meant. Tune gives each trial an empty one."""
 
 
 class RunningTrial:
-    def __init__(self, orders: Orders, values: dict[str, Any]) -> None:
-        self.orders, self.values, self.stopping = orders, values, threading.Event()
+    def __init__(self, spec: TrialSpec, values: dict[str, Any]) -> None:
+        self.spec = spec
+        self.values = values
+        self.stopping = threading.Event()
         self.trial: Trial | None = None
         self.outcome = {"status": "stopped early", "message": ""}
         self.scores = {"percent": 0.0, "val": 0.0}
@@ -51,7 +57,7 @@ class RunningTrial:
         return self.scores | ({"done": False} if running else {"done": True, **self.outcome})
 
     def _next_scores(self) -> dict[str, float] | None:
-        if self.trial and (plan := (run := self.trial.run_in(self.orders.out)).read(Plan)):
+        if self.trial and (plan := (run := self.trial.run_in(self.spec.out)).read(Plan)):
             for row in run.metrics():
                 if "val/mAP50" in row and (percent := 100 * row["step"] / plan.total_steps) > self.scores["percent"]:
                     return {"percent": percent, "val": row["val/mAP50"]}
@@ -63,21 +69,24 @@ class RunningTrial:
         self.thread.join()
 
     def _train(self) -> None:
-        orders = self.orders
+        spec = self.spec
+        with suppress(OSError):  # another node may lack it, and then takes only full paths
+            os.chdir(spec.current_folder)
         try:
-            self.trial = trial = orders.trial_for(self.values)
-            if trial.name not in orders.ended:
-                out, plan = trial.run_in(orders.out).location, self._first_seeds_plan(trial)
-                result = train(orders.dataset, out, trial.config, orders.placement, plan=plan, stop=self.stopping)
+            self.trial = trial = spec.trial_for(self.values)
+            if trial.name not in spec.ended:
+                out = trial.run_in(spec.out).location
+                plan = self._first_seeds_plan(trial)
+                result = drive_run(spec.dataset, out, trial.config, spec.placement, plan=plan, stop=self.stopping)
                 self.outcome = {"status": result.status, "message": result.message}
         except Exception as error:  # as a value, since Tune retries only what it loses
             self.outcome = {"status": "failed", "message": without_credentials(str(error) or repr(error))}
 
     def _first_seeds_plan(self, trial: Trial) -> Plan | None:
         """Under --minutes an arm is timed once, so that its seeds differ in nothing else."""
-        if not trial.config.minutes or trial.config.seed == self.orders.first_seed:
+        if not trial.config.minutes or trial.config.seed == self.spec.first_seed:
             return None
-        first = trial.with_seed(self.orders.first_seed).run_in(self.orders.out)
+        first = trial.with_seed(self.spec.first_seed).run_in(self.spec.out)
         for _ in range(round(60 * trial.config.minutes / POLL_SECONDS) + 1):  # it may have only just begun
             if first.read(Plan) or first.read(Result) or self.stopping.wait(POLL_SECONDS):
                 break

@@ -1,7 +1,6 @@
 """The command line. Commands are named here and imported on use, so that `--help` answers at once."""
 
 import argparse
-import importlib
 import io
 import os
 import sys
@@ -9,8 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import yoloformer
-from yoloformer.errors import ExitCode, UserError, without_credentials
-from yoloformer.siblings import import_siblings
+from yoloformer.support.errors import Diverged, ExitCode, Interrupted, UserError, without_credentials
+from yoloformer.support.siblings import import_ours
 
 COMMANDS = {
     "demo": ("pipelines.commands.demo", "Draw two small datasets, merge them, train, score and predict"),
@@ -23,7 +22,7 @@ COMMANDS = {
     "export": ("yoloformer.commands.export", "Convert a model to ONNX or OpenVINO"),
     "sweep": ("tune.commands.sweep", "Train the arms of an ablation, or search for settings"),
     "report": ("tune.commands.report", "Compare runs, and say which differences are real"),
-    "track": ("pipelines.commands.track", "Mirror a run into MLflow, as after an outage"),
+    "track": ("tune.commands.track", "Mirror a run or a sweep into MLflow, as after an outage"),
 }
 
 
@@ -40,6 +39,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return ExitCode.OK
+    except Diverged as error:
+        print(error)
+        return ExitCode.DIVERGED
+    except Interrupted as interruption:
+        print(interruption)
+        return ExitCode.INTERRUPTED
     except (UserError, OSError) as error:
         print(f"error: {without_credentials(str(error))}", file=sys.stderr)
         return ExitCode.USER_ERROR
@@ -61,8 +66,7 @@ def _dispatch(arguments: list[str]) -> int:
         parser.print_help()
         return ExitCode.OK
     name, *rest = arguments
-    import_siblings()
-    command = importlib.import_module(COMMANDS[name][0])
+    command = import_ours(COMMANDS[name][0])
     command.add_arguments(parsers[name])
     return command.run(parsers[name].parse_intermixed_args(list(map(_with_dashes, rest)))) or ExitCode.OK
 

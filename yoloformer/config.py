@@ -3,14 +3,17 @@
 `Config` decides the result. `Placement` decides only where and how fast it is reached, and may change on resume.
 """
 
+import pkgutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from yoloformer.model import variants
-
-ATTENTIONS = ("none", "sh", "mh", "mb", "mhmb", *variants.ADDED)
+ADDED_ATTENTIONS = tuple(
+    module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / "model/variants")])
+)
+ATTENTIONS = ("none", "sh", "mh", "mb", "mhmb", *ADDED_ATTENTIONS)
 if TYPE_CHECKING:
     Attention = str
 else:
@@ -88,7 +91,7 @@ class AugmentConfig(Settings):
     mosaic: Fraction | None = None
     """Chance that an image is replaced by a mosaic. Unset: 0.5 if the dataset has mosaics and the policy uses them."""
     plain_finish: Fraction = 0.2
-    """The last share of the run, which goes without mosaics."""
+    """The last share of the run, which goes without mosaics (close mosaic)."""
     rotation: Annotated[float, Field(ge=0, le=180)] = 10
     """Largest rotation in degrees, under randaugment and augmix."""
     keep_colors: bool = True
@@ -113,7 +116,9 @@ class AugmentConfig(Settings):
 
 class RegularizerConfig(Settings):
     l2: NonNegative | None = None
-    """Weight decay, on kernels only. Unset: 0.0005 under SGD, and 0.05 under Muon and AdamW, which decouple it."""
+    """Weight decay, never of norms or biases. Unset: 0.0005 under SGD, and 0.05 (decoupled) under Muon and AdamW."""
+    l2_linear: bool | None = None
+    """Whether the weights of linear layers decay, as convolution kernels do. Unset: true."""
     dropblock: bool = False
     """Scheduled DropBlock before each head's last layer."""
     dropblock_keep: Annotated[float, Field(ge=0.5, le=1)] = 0.9
@@ -126,9 +131,9 @@ class RegularizerConfig(Settings):
 
 class LossConfig(Settings):
     assigner: Literal["dynamic", "best_anchor"] = "dynamic"
-    """Several positives per box, chosen by the predictions, or the one anchor of highest IoU."""
+    """Label assignment: several anchors a box, chosen by the predictions (task-aligned), or the best-fitting one."""
     positives: Annotated[int, Field(ge=1, le=36)] = 10
-    """Most positives per box under the dynamic assigner."""
+    """Most positive anchors per ground-truth box (top-k) under the dynamic assigner."""
     box: NonNegative = 2.0
     """Weight of the GIoU loss."""
     objectness: NonNegative = 4.0
@@ -142,7 +147,7 @@ class LossConfig(Settings):
     label_smoothing: Fraction = 0.01
     """Share of each class label that is spread over all classes."""
     ignore_iou: Fraction | None = None
-    """Unassigned predictions that overlap a true box by more than this are not counted as background."""
+    """Unassigned predictions that overlap a ground-truth box by more than this are not counted as background."""
 
 
 class OptimizerConfig(Settings):
@@ -161,7 +166,7 @@ class OptimizerConfig(Settings):
     warmup: Annotated[float, Field(ge=0, lt=1)] | None = None
     """Share of the run over which the rate rises from 0, before a cosine. Unset: 0.05 at batch 16, and more above."""
     clip_norm: Annotated[float, Field(gt=0)] | None = 10.0
-    """Longer gradients are scaled down to this length."""
+    """Gradient clipping: longer gradients are scaled down to this norm."""
     average: Fraction = 0.05
     """The saved weights are a moving average (EMA) over about this share of the run. 0 turns it off."""
 
@@ -172,7 +177,7 @@ class ValidationConfig(Settings):
     split: Literal["val", "test"] = "val"
     """The split that picks the best epoch. `test` is the paper's protocol; it inflates the test score."""
     nms_iou: Fraction = 0.5
-    """Of two detections of one class that overlap by more than this, the weaker is dropped."""
+    """The IoU threshold of NMS: of two detections of one class that overlap by more, the weaker is dropped."""
 
 
 class Config(Settings):
@@ -193,7 +198,7 @@ class Config(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the first weights, the order of the images, their augmentation and the regularizers' noise."""
     init: str | None = None
-    """A run, a weights file or darknet's yolov4.weights to start from."""
+    """A run, a weights file or darknet's yolov4.weights to start from. It sets the model, unless flags differ."""
     model: ModelConfig = ModelConfig()
     augment: AugmentConfig = AugmentConfig()
     regularizer: RegularizerConfig = RegularizerConfig()
@@ -223,6 +228,7 @@ class ResolvedAugmentConfig(AugmentConfig):
 
 class ResolvedRegularizerConfig(RegularizerConfig):
     l2: float
+    l2_linear: bool
     feature_dropout: float
 
 
@@ -250,8 +256,8 @@ class ResolvedConfig(Config):
 
 def _worker_range(value: object) -> object:
     if isinstance(value, int | str):
-        fewest, _, most = str(value).partition(":")
-        return fewest, most or fewest
+        minimum, _, maximum = str(value).partition(":")
+        return minimum, maximum or minimum
     return value
 
 
@@ -276,7 +282,7 @@ class Placement(Settings):
     """Mirror the run into MLflow."""
 
     @property
-    def least_cpus(self) -> int:
+    def min_cpus(self) -> int:
         """That hold all of the workers."""
         return self.workers[1] * (self.threads or 1)
 

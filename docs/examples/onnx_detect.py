@@ -14,14 +14,16 @@ def resize(pixels, size, axis):
     """Bilinear, with pixel centres at halves."""
     length = pixels.shape[axis]
     at = ((np.arange(size) + 0.5) * length / size - 0.5).clip(0, length - 1)
-    low, share = at.astype(int), np.expand_dims(at % 1, [other for other in range(3) if other != axis])
+    low = at.astype(int)
+    share = np.expand_dims(at % 1, [other for other in range(3) if other != axis])
     return pixels.take(low, axis) * (1 - share) + pixels.take(np.minimum(low + 1, length - 1), axis) * share
 
 
 def detect(session, pixels):
     """`pixels` is a (height, width, 3) RGB array. Yields each label, score and box, in its pixels."""
     blueprint = json.loads(session.get_modelmeta().custom_metadata_map["yoloformer"])["blueprint"]
-    size, extent = blueprint["image_size"], np.array(pixels.shape[1::-1])
+    size = blueprint["image_size"]
+    extent = np.array(pixels.shape[1::-1])
     width, height = fitted = (extent * size / extent.max()).round().astype(int).clip(1)
     left, top = corner = (size - fitted) // 2
     canvas = np.full((1, size, size, 3), 114, np.uint8)

@@ -1,1 +1,1 @@
-"""The commands that may use Ray or MLflow. Each imports them only once its arguments are known to be good."""
+"""The commands that may use Ray or MLflow."""

@@ -2,14 +2,11 @@
 
 import argparse
 
-from pipelines.prepare import prepare
-from yoloformer.commands.flags import add_settings, given_settings
-from yoloformer.data.manifest import PrepareOptions
-from yoloformer.errors import UserError
-from yoloformer.inspection.summary import show_summary
-from yoloformer.recipes import validated
-from yoloformer.storage import Location
-from yoloformer.terminal import suggest
+from pipelines.api.prepare import prepare
+from yoloformer.api.calls import Engine
+from yoloformer.commands.flags import add_choice, add_settings, keywords, with_unset
+from yoloformer.dataset.manifest import PrepareOptions
+from yoloformer.support.terminal import say, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,22 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rename", action="append", default=[], type=_renaming, metavar="OLD=NEW", help="rename or merge a class"
     )
     parser.add_argument("--replace", action="store_true", help="replace the dataset that --out holds")
-    parser.add_argument(
-        "--engine",
-        choices=("auto", "local", "ray"),
-        default="auto",
-        help="auto uses Ray on a cluster or for large data",
-    )
+    add_choice(parser, "--engine", Engine, "auto uses Ray on a cluster or for large data [auto]")
     add_settings(parser, PrepareOptions, "dataset", skip={"rename"})
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not arguments.sources and not arguments.train_only:
-        raise UserError("Give at least one SOURCE: a folder of labelled images, or an annotation file.")
-    options = validated(PrepareOptions, given_settings(arguments, PrepareOptions) | {"rename": dict(arguments.rename)})
-    sources, train_only = ([Location.of(text) for text in texts] for texts in (arguments.sources, arguments.train_only))
-    dataset = prepare(sources, Location.of(arguments.out), options, train_only, arguments.replace, arguments.engine)
-    show_summary(dataset.manifest, with_classes=False)
+    flags = with_unset(keywords(arguments, "sources"), PrepareOptions)
+    flags["rename"] = dict(arguments.rename)
+    dataset = prepare(*arguments.sources, **flags)
+    say(*dataset.summary())
     suggest("inspect", dataset.location, "--out", f"{dataset.location.name}-report")
 
 

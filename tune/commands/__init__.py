@@ -1,1 +1,1 @@
-"""The commands for sweeps and reports."""
+"""The commands for sweeps, reports and tracking."""

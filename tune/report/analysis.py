@@ -11,9 +11,9 @@ from tune import statistics
 from tune.bootstrap import resampled_map, resampling_weights
 from tune.report.collect import Collection, ReportArm, varied_by_choice
 from tune.statistics import Comparison, Estimate, Scores
-from yoloformer.errors import UserError, first_few, nearest
 from yoloformer.evaluation.match_file import read_matches
-from yoloformer.terminal import short
+from yoloformer.support.errors import UserError, first_few, nearest
+from yoloformer.support.terminal import short
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,10 @@ class Effect:
 
 
 class Analysis:
-    def __init__(self, found: Collection, baseline: str | None) -> None:
-        self.found, self.arms = found, found.arms
-        self.scored = {arm.name: arm for arm in found.arms if arm.runs and not arm.same_as}
+    def __init__(self, collection: Collection, baseline: str | None) -> None:
+        self.collection = collection
+        self.arms = collection.arms
+        self.scored = {arm.name: arm for arm in collection.arms if arm.runs and not arm.same_as}
         if not self.scored:
             raise UserError("No run has finished, so there is nothing to compare. Repeat its command to resume it.")
         self.split = _common_split(list(self.scored.values()))
@@ -50,7 +51,9 @@ class Analysis:
     def effects(self) -> list[Effect]:
         """Each value of a setting against its first, over all pairs of arms that differ in nothing else."""
         arms = sorted(self.scored.values(), key=lambda arm: arm.name != self.baseline)
-        varied, labels, estimates = varied_by_choice(arms), [], []
+        varied = varied_by_choice(arms)
+        labels = []
+        estimates = []
         for setting in varied:
             alike: dict[str, dict[str, str]] = defaultdict(dict)
             for arm in arms:
@@ -92,7 +95,8 @@ class Analysis:
         }
 
     def notes(self) -> list[str]:
-        notes, runs = list(self.found.notes), [one for arm in self.scored.values() for one in arm.runs.values()]
+        notes = list(self.collection.notes)
+        runs = [one for arm in self.scored.values() for one in arm.runs.values()]
         if single := [name for name, arm in self.scored.items() if len(arm.runs) == 1]:
             whose = "Every arm has" if len(single) == len(self.scored) else f"{first_few(single, 5)}:"
             notes.append(f"{whose} one seed, so training noise is unknown. Such intervals count the images alone.")
@@ -106,7 +110,7 @@ class Analysis:
         notes += dict.fromkeys(note for one in runs for note in one.result.scores[self.split]["notes"])
         for arm in (arm for arm in self.arms if not arm.same_as):
             notes += [f"{arm.name}, seed {seed}: {why}" for seed, why in arm.missing.items() if why != "stopped early"]
-        for sweep in self.found.sweeps:
+        for sweep in self.collection.sweeps:
             notes += [f"Left out {name}: {reason}" for name, reason in sweep.left_out.items()]
             if sweep.published_conditions:
                 notes.append(f"Published: {sweep.published_conditions}. Ours: {self._conditions()}.")
@@ -127,7 +131,7 @@ class Analysis:
         by_name = {arm.name: arm for arm in self.arms if arm.runs}
         if asked and asked not in by_name:
             raise UserError(f"--baseline: no arm {asked!r} has a score. The nearest are {nearest(asked, by_name)}.")
-        wishes = (asked, *(sweep.baseline for sweep in self.found.sweeps), *self.scored)
+        wishes = (asked, *(sweep.baseline for sweep in self.collection.sweeps), *self.scored)
         arm = next(by_name[name] for name in wishes if name in by_name)
         return arm.same_as or arm.name
 

@@ -8,16 +8,18 @@ from matplotlib.figure import Figure
 from tune.report.analysis import Analysis
 from tune.report.collect import ReportArm
 from tune.statistics import BETTER, WORSE
-from yoloformer.pages import chart_uri, new_chart, series_style
+from yoloformer.pages.charts import chart_uri, new_chart, series_style
 
 VERDICT_COLORS = {BETTER: "#2f855a", WORSE: "#c53030"}
 
 
 def differences(analysis: Analysis) -> str:
     figure = new_chart(9, 1 + 0.35 * len(analysis.comparisons))
-    axes, base = figure.add_subplot(), analysis.means[analysis.baseline].value
+    axes = figure.add_subplot()
+    base = analysis.means[analysis.baseline].value
     for row, (name, one) in enumerate(analysis.comparisons.items()):
-        color, seeds = VERDICT_COLORS.get(one.verdict, "#4a5568"), analysis.scores[name].by_seed
+        color = VERDICT_COLORS.get(one.verdict, "#4a5568")
+        seeds = analysis.scores[name].by_seed
         axes.errorbar(one.difference, row, xerr=one.margin, fmt="o", color=color, capsize=3)
         axes.plot(seeds - base, [row + 0.2] * len(seeds), "|", color=color, alpha=0.6)
     axes.axvline(0, color="black", linewidth=0.8)
@@ -28,7 +30,8 @@ def differences(analysis: Analysis) -> str:
 
 def by_class(analysis: Analysis) -> str:
     labels = list(analysis.class_means[analysis.baseline])
-    figure, width = new_chart(min(20, 7 + 0.3 * len(labels)), _height(analysis)), 0.8 / len(analysis.scored)
+    figure = new_chart(min(20, 7 + 0.3 * len(labels)), _height(analysis))
+    width = 0.8 / len(analysis.scored)
     axes = figure.add_subplot(ylabel="AP50")
     for index, (name, own) in enumerate(analysis.class_means.items()):
         places = [place - 0.4 + (index + 0.5) * width for place in range(len(labels))]

@@ -1,5 +1,6 @@
 """Finding the runs to compare, and grouping them into arms."""
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,9 +8,9 @@ from typing import Any
 
 from tune.record import Arm, Sweep, Trial
 from yoloformer.config import Config
-from yoloformer.errors import UserError
-from yoloformer.storage import Location
-from yoloformer.terminal import short
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
+from yoloformer.support.terminal import short
 from yoloformer.training.run import Launch, Result, Run
 
 TRAINING_DATA = "training data"
@@ -50,7 +51,8 @@ class ReportArm:
         return [finished.result.scores[split] for finished in self.runs.values()]
 
     def add(self, seed: int, run: Run, otherwise: str) -> None:
-        launch, result = run.read(Launch), run.read(Result)
+        launch = run.read(Launch)
+        result = run.read(Result)
         if launch and result and result.status == "finished":
             self.runs.setdefault(seed, Finished(run, launch, result))
             self.missing.pop(seed, None)
@@ -66,32 +68,44 @@ class Collection:
     sweeps: list[Sweep] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def arm_name(self, name_or_run: str | os.PathLike[str] | Location) -> str:
+        """The name of the arm that holds a run. Any other text comes back as it is."""
+        if isinstance(name_or_run, str) and any(arm.name == name_or_run for arm in self.arms):
+            return name_or_run
+        run = Run(Location.of(name_or_run))
+        holders = (arm.name for arm in self.arms if any(one.run == run for one in arm.runs.values()))
+        return next(holders, str(name_or_run))
+
 
 def collect(folders: list[Location]) -> Collection:
     """Each folder is a sweep, a run, or a folder of those. Runs that differ in their seed alone make one arm."""
     places = list(dict.fromkeys(place for folder in folders for place in _runs_and_sweeps(folder)))
-    found = Collection(places)
+    collection = Collection(places)
     sweeps = {place: sweep for place in places if (sweep := Sweep.read(place))}
     for place, sweep in sweeps.items():
-        found.sweeps.append(sweep)
-        found.arms += _arms_of(sweep, place, f"{short(place)}: " if len(sweeps) > 1 else "")
+        collection.sweeps.append(sweep)
+        collection.arms += _arms_of(sweep, place, f"{short(place)}: " if len(sweeps) > 1 else "")
     loose: list[ReportArm] = []
     for run in (Run(place) for place in places if place not in sweeps):
-        launch, result, config = run.read(Launch), run.read(Result), run.config()
+        launch = run.read(Launch)
+        result = run.read(Result)
+        config = run.config()
         assert launch
         unset = [name for name, value in launch.defaults.items() if config.flattened().get(name) == value]
         arm = ReportArm(short(run.location), Arm.of(config).config, launch.fingerprint, unset=unset)
-        if twin := next((other for other in (*found.arms, *loose) if other.settings == arm.settings), None):
+        if twin := next((other for other in (*collection.arms, *loose) if other.settings == arm.settings), None):
             arm = twin
         else:
             loose.append(arm)
         if config.seed in arm.runs:
-            found.notes.append(f"{short(run.location)} repeats the config and seed of another run, and is left out.")
+            collection.notes.append(
+                f"{short(run.location)} repeats the config and seed of another run, and is left out."
+            )
         arm.add(config.seed, run, result.status if result else "unfinished")
-    _name_by_differences([arm for arm in loose if len(arm.runs) + len(arm.missing) > 1], found.arms + loose)
-    found.arms += loose
-    _share_runs(found.arms)
-    return found
+    _name_by_differences([arm for arm in loose if len(arm.runs) + len(arm.missing) > 1], collection.arms + loose)
+    collection.arms += loose
+    _share_runs(collection.arms)
+    return collection
 
 
 def varied_settings(arms: list[ReportArm]) -> list[str]:
@@ -105,9 +119,9 @@ def varied_by_choice(arms: list[ReportArm]) -> list[str]:
 
 def _runs_and_sweeps(folder: Location) -> list[Location]:
     def holds_one(place: Location) -> bool:
-        return not place.is_file() and (
-            Sweep.is_in(place) or (Launch.is_in(place) and Run(place).config_file.is_file())
-        )
+        if place.is_file():
+            return False
+        return Sweep.is_in(place) or (Launch.is_in(place) and Run(place).config_file.is_file())
 
     inside = [] if folder.is_file() or holds_one(folder) else [folder / entry.base_name for entry in folder.entries()]
     if not (places := list(filter(holds_one, inside or [folder]))):
@@ -144,4 +158,5 @@ def _share_runs(arms: list[ReportArm]) -> None:
         for other in others:
             first.runs = other.runs | first.runs
         for other in others:
-            other.runs, other.same_as = first.runs, first.name
+            other.runs = first.runs
+            other.same_as = first.name

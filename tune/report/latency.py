@@ -8,7 +8,8 @@ import numpy as np
 from tune.report.collect import ReportArm
 from yoloformer.inference.detector import Detector
 
-LEAST_CALLS, LEAST_SECONDS = 3, 0.3
+MIN_CALLS = 3
+MIN_SECONDS = 0.3
 
 
 def milliseconds_per_image(arms: list[ReportArm], device: str) -> dict[str, float]:
@@ -21,8 +22,9 @@ def milliseconds_per_image(arms: list[ReportArm], device: str) -> dict[str, floa
 
 
 def _time(detector: Detector) -> float:
-    blank, seconds = np.zeros((detector.image_size, detector.image_size, 3), np.uint8), list[float]()
-    while len(seconds) <= LEAST_CALLS or sum(seconds[1:]) < LEAST_SECONDS:
+    blank = np.zeros((detector.image_size, detector.image_size, 3), np.uint8)
+    seconds = list[float]()
+    while len(seconds) <= MIN_CALLS or sum(seconds[1:]) < MIN_SECONDS:
         start = time.perf_counter()
         detector(blank)
         seconds.append(time.perf_counter() - start)

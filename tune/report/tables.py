@@ -9,8 +9,7 @@ from functools import partial
 from tune.report.analysis import Analysis
 from tune.report.collect import ReportArm, varied_settings
 from tune.statistics import Comparison
-from yoloformer.evaluation.summary import figure
-from yoloformer.terminal import Table
+from yoloformer.support.terminal import Table, figure
 
 FORMULA_START = re.compile(r"\s*[=+\-@]")
 
@@ -31,7 +30,9 @@ def arm_table(analysis: Analysis) -> Table:
     rows: list[list[object]] = []
     for arm in analysis.arms:
         name = arm.same_as or arm.name
-        mean, comparison, val = analysis.means.get(name), analysis.comparisons.get(name), analysis.val_means.get(name)
+        mean = analysis.means.get(name)
+        comparison = analysis.comparisons.get(name)
+        val = analysis.val_means.get(name)
         rows.append(
             [
                 arm.name,
@@ -86,10 +87,12 @@ def markdown_text(text: str) -> str:
 
 def as_csv(analysis: Analysis, latency: dict[str, float]) -> str:
     """One row per arm, unrounded."""
-    varied, rows = varied_settings(analysis.arms), list[dict[str, object]]()
+    varied = varied_settings(analysis.arms)
+    rows = list[dict[str, object]]()
     for arm in analysis.arms:
         name = arm.same_as or arm.name
-        mean, comparison = analysis.means.get(name), analysis.comparisons.get(name)
+        mean = analysis.means.get(name)
+        comparison = analysis.comparisons.get(name)
         row: dict[str, object] = {
             "arm": arm.name,
             "same_runs_as": arm.same_as,

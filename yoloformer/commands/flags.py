@@ -5,6 +5,7 @@ from collections.abc import Collection
 from types import NoneType
 from typing import Any, Literal, get_args, get_origin
 
+from yoloformer.api.calls import Device
 from yoloformer.config import Settings, flag_of
 from yoloformer.recipes import settings_of
 
@@ -31,27 +32,22 @@ def add_settings(parser: argparse.ArgumentParser, kind: type[Settings], title: s
         )
 
 
-def given_settings(arguments: argparse.Namespace, kind: type[Settings]) -> dict[str, Any]:
-    """The values that the user typed, by dotted name. `none` unsets a setting that may be unset."""
-    typed = vars(arguments)
-    return {
-        name: None if NoneType in get_args(field.annotation) and typed[name] in UNSET_WORDS else typed[name]
-        for name, field in settings_of(kind).items()
-        if name in typed
-    }
+def with_unset(typed: dict[str, Any], *kinds: type[Settings]) -> dict[str, Any]:
+    """`none` unsets a setting that may be unset."""
+    fields = {name: field for kind in kinds for name, field in settings_of(kind).items()}
+    may_be_unset = [name for name, field in fields.items() if NoneType in get_args(field.annotation)]
+    return typed | {name: None for name in may_be_unset if typed.get(name) in UNSET_WORDS}
 
 
-def fraction(text: str) -> float:
-    if not 0 <= (value := float(text)) <= 1:
-        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 1")
-    return value
+def keywords(arguments: argparse.Namespace, *without: str) -> dict[str, Any]:
+    """The flags that were typed, as the text that they were. Defaults and checks are the call's."""
+    return {name: value for name, value in vars(arguments).items() if value is not None and name not in without}
 
 
-def count(text: str) -> int:
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is less than 1")
-    return value
+def add_choice(parser: argparse.ArgumentParser, flag: str, choices: object, help: str, **options: Any) -> None:
+    """`choices` is a `Literal` type."""
+    parser.add_argument(flag, metavar="|".join(get_args(choices)), help=help, **options)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=("auto", "cuda", "mps", "cpu"), default="auto")
+    add_choice(parser, "--device", Device, "auto takes CUDA, then Apple's MPS, then the CPU [auto]")

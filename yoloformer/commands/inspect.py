@@ -3,10 +3,11 @@
 import argparse
 import json
 
-from yoloformer.data.dataset import Dataset
-from yoloformer.inspection.summary import show_summary, warnings
-from yoloformer.storage import Location
-from yoloformer.terminal import say, short, suggest
+from yoloformer.api.inspect import inspect
+from yoloformer.commands.flags import keywords
+from yoloformer.pages.render import PAGE_NAME
+from yoloformer.support.storage import Location
+from yoloformer.support.terminal import say, short, suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,17 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    dataset = Dataset.open(arguments.dataset)
-    dataset.check_shards()
-    page = Location.of(arguments.out) / "index.html" if arguments.out else None
-    if page:
-        from yoloformer.inspection.page import write_page  # loads the augmentation, which takes seconds
-
-        write_page(dataset, page)
+    dataset = inspect(**keywords(arguments, "json"))
     if arguments.json:
-        document = dataset.manifest.model_dump(mode="json", exclude={"splits": {"__all__": {"shards"}}})
-        print(json.dumps(document | {"warnings": warnings(dataset.manifest)}))
+        print(json.dumps(dataset.as_json()))
         return
-    show_summary(dataset.manifest, with_classes=True)
-    say(f"Wrote {short(page)}" if page else "Add --out DIR for a page with galleries, box sizes and every file.")
+    say(*dataset.summary(with_classes=True))
+    if arguments.out:
+        say(f"Wrote {short(Location.of(arguments.out) / PAGE_NAME)}")
+    else:
+        say("Add --out DIR for a page with galleries, box sizes and every file.")
     suggest("train", dataset.location, "--out", f"runs/{dataset.location.name}")

@@ -1,1 +1,1 @@
-"""Scoring detections against the truth."""
+"""Scoring detections against the ground truth."""

@@ -9,36 +9,40 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from yoloformer.data.boxes import area
-from yoloformer.evaluation.truth import Truth
+from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.inference.detections import Detections
+from yoloformer.support.boxes import area
 
 FIGURES = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl")
 CAP = 100  # detections per image and class
 OUTSIDE_EVERY_SIZE = -1.0
 
 
-def coco_figures(truths: Sequence[Truth], found: Sequence[Detections], classes: int) -> dict[str, float | None]:
-    """A figure is None if no true box has that size."""
-    true_boxes, detections = [], []
-    for image, (truth, ours) in enumerate(zip(truths, found, strict=True)):
+def coco_figures(
+    ground_truths: Sequence[GroundTruth], detections: Sequence[Detections], classes: int
+) -> dict[str, float | None]:
+    """A figure is None if no ground-truth box has that size."""
+    annotations = []
+    results = []
+    for image, (true, detected) in enumerate(zip(ground_truths, detections, strict=True)):
         # pycocotools overwrites an `ignore` flag, but it does ignore a box whose area is out of range.
-        areas = np.where(truth.difficult, OUTSIDE_EVERY_SIZE, truth.area)
-        true_boxes += _entries(image, truth.boxes, category_id=truth.labels, area=areas, iscrowd=truth.crowd)
-        detections += _entries(image, ours.boxes, category_id=ours.labels, area=area(ours.boxes), score=ours.scores)
+        areas = np.where(true.difficult, OUTSIDE_EVERY_SIZE, true.area)
+        annotations += _entries(image, true.boxes, category_id=true.labels, area=areas, iscrowd=true.crowd)
+        areas = area(detected.boxes)
+        results += _entries(image, detected.boxes, category_id=detected.labels, area=areas, score=detected.scores)
+    images = len(ground_truths)
     with contextlib.redirect_stdout(io.StringIO()):
-        evaluation = COCOeval(
-            _index(true_boxes, len(truths), classes), _index(detections, len(truths), classes), "bbox"
-        )
+        evaluation = COCOeval(_index(annotations, images, classes), _index(results, images, classes), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
     return {name: float(value) if value >= 0 else None for name, value in zip(FIGURES, evaluation.stats, strict=True)}
 
 
-def images_over_the_cap(truths: Sequence[Truth]) -> int:
+def images_over_the_cap(ground_truths: Sequence[GroundTruth]) -> int:
     """Images with more objects of one class than COCO's figures can count."""
-    return sum(bool(np.bincount(truth.labels[truth.counted], minlength=1).max() > CAP) for truth in truths)
+    counts = [np.bincount(image.labels[image.counted], minlength=1) for image in ground_truths]
+    return sum(bool(by_class.max() > CAP) for by_class in counts)
 
 
 def _entries(image: int, boxes: np.ndarray, **columns: np.ndarray) -> list[dict[str, Any]]:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from yoloformer.data.manifest import Manifest
-from yoloformer.data.schema import Row
+from yoloformer.dataset.manifest import Manifest
+from yoloformer.dataset.schema import Row
 from yoloformer.inference.detections import Detections
 
 
@@ -18,7 +18,7 @@ def category_names(manifest: Manifest, split: str) -> dict[str, dict[str, str]]:
 
 
 def coco_results(
-    rows: Iterable[Row], found: Sequence[Detections], manifest: Manifest, split: str
+    rows: Iterable[Row], by_image: Sequence[Detections], manifest: Manifest, split: str
 ) -> dict[str, list[dict[str, Any]]]:
     """By source. Where a source has no ids, file stems and class indexes stand for them."""
     ids = {
@@ -27,8 +27,9 @@ def coco_results(
     }
     indexes = {name: index for index, name in enumerate(manifest.classes)}
     results: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for row, detections in zip(rows, found, strict=True):
-        image, categories = json.loads(row.image_id) if row.image_id else row.name, ids.get(row.source, indexes)
+    for row, detections in zip(rows, by_image, strict=True):
+        image = json.loads(row.image_id) if row.image_id else row.name
+        categories = ids.get(row.source, indexes)
         results[row.source] += [
             {"image_id": image, "category_id": categories[label], "bbox": [x0, y0, x1 - x0, y1 - y0], "score": score}
             for label, score, (x0, y0, x1, y1) in detections

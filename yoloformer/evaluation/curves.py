@@ -28,18 +28,20 @@ class Curve(NamedTuple):
 
 
 def curves(matches: Sequence[Matches]) -> tuple[Curve, dict[int, Curve]]:
-    """Over all detections, and for each class that has a true box."""
-    labels, scores, hits, wanted = map(np.concatenate, zip(*matches, strict=True))
+    """Over all detections, and for each class that has a ground-truth box."""
+    labels, scores, true_positives, targets = map(np.concatenate, zip(*matches, strict=True))
     order = np.argsort(-scores, kind="stable")
-    labels, scores, hits = labels[order], scores[order], hits[order]
+    labels = labels[order]
+    scores = scores[order]
+    true_positives = true_positives[order]
     by_class = {
-        int(label): _curve(scores[labels == label], hits[labels == label], boxes)
-        for label, boxes in zip(*np.unique(wanted, return_counts=True), strict=True)
+        int(label): _curve(scores[labels == label], true_positives[labels == label], boxes)
+        for label, boxes in zip(*np.unique(targets, return_counts=True), strict=True)
     }
-    return _curve(scores, hits, len(wanted)), by_class
+    return _curve(scores, true_positives, len(targets)), by_class
 
 
-def _curve(scores: np.ndarray, hits: np.ndarray, boxes: int) -> Curve:
+def _curve(scores: np.ndarray, true_positives: np.ndarray, boxes: int) -> Curve:
     last_of_a_score = np.flatnonzero(np.diff(scores, append=-np.inf))
-    found = hits.cumsum()[last_of_a_score]
-    return Curve(scores[last_of_a_score], found / (last_of_a_score + 1), found / max(1, boxes))
+    recalled = true_positives.cumsum()[last_of_a_score]
+    return Curve(scores[last_of_a_score], recalled / (last_of_a_score + 1), recalled / max(1, boxes))

@@ -1,4 +1,4 @@
-"""A run's `matches.safetensors`: which of its detections were hits, so that a report needs no model and no dataset."""
+"""A run's `matches.safetensors`: its true and false positives, so that a report needs no model and no dataset."""
 
 import json
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from yoloformer.data.manifest import Manifest
-from yoloformer.data.shards import checksum
-from yoloformer.errors import UserError
+from yoloformer.dataset.manifest import Manifest
 from yoloformer.evaluation.voc import Matches
-from yoloformer.storage import Location
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location, checksum
 
 FILE_NAME = "matches.safetensors"
 
@@ -23,9 +22,13 @@ class SplitMatches(NamedTuple):
     images: np.ndarray
     labels: np.ndarray
     scores: np.ndarray
-    hits: np.ndarray
-    wanted_images: np.ndarray
-    wanted_labels: np.ndarray
+    true_positives: np.ndarray
+    target_images: np.ndarray
+    target_labels: np.ndarray
+
+
+STORED_KEYS = ("images", "labels", "scores", "hits", "wanted_images", "wanted_labels")
+"""Of the fields of `SplitMatches`, in their order."""
 
 
 def split_digest(manifest: Manifest, split: str) -> str:
@@ -34,19 +37,28 @@ def split_digest(manifest: Manifest, split: str) -> str:
 
 
 def save_matches(run: Location, matches: Sequence[Matches]) -> None:
-    labels, scores, hits, wanted = map(np.concatenate, zip(*matches, strict=True))
-    images, wanted_images = (
-        np.repeat(np.arange(len(matches), dtype=np.int32), counts)
-        for counts in ([len(m.labels) for m in matches], [len(m.wanted) for m in matches])
+    labels, scores, true_positives, target_labels = map(np.concatenate, zip(*matches, strict=True))
+    numbers = np.arange(len(matches), dtype=np.int32)
+    joined = SplitMatches(
+        images=np.repeat(numbers, [len(image.labels) for image in matches]),
+        labels=labels.astype(np.int32),
+        scores=scores.astype(np.float32),
+        true_positives=true_positives,
+        target_images=np.repeat(numbers, [len(image.targets) for image in matches]),
+        target_labels=target_labels,
     )
-    joined = SplitMatches(images, labels.astype(np.int32), scores.astype(np.float32), hits, wanted_images, wanted)
-    (run / FILE_NAME).write_bytes(safetensors.numpy.save(joined._asdict()))
+    write_matches(run, joined)
+
+
+def write_matches(run: Location, matches: SplitMatches) -> None:
+    (run / FILE_NAME).write_bytes(safetensors.numpy.save(dict(zip(STORED_KEYS, matches, strict=True))))
 
 
 def read_matches(run: Location) -> SplitMatches:
     try:
-        return SplitMatches(**safetensors.numpy.load((run / FILE_NAME).read_bytes()))
-    except (FileNotFoundError, SafetensorError, TypeError):
+        tensors = safetensors.numpy.load((run / FILE_NAME).read_bytes())
+        return SplitMatches(*(tensors[key] for key in STORED_KEYS))
+    except (FileNotFoundError, SafetensorError, KeyError):
         raise UserError(
             f"{run / FILE_NAME} is missing or damaged. Delete the run's result.json and repeat its `train` command, "
             "which only scores it again."

@@ -8,16 +8,16 @@ from typing import TypeVar
 
 import numpy as np
 
-from yoloformer import images
-from yoloformer.cores import available_cores
-from yoloformer.data.classes import match_classes
-from yoloformer.data.manifest import Manifest
-from yoloformer.data.schema import Row
-from yoloformer.evaluation.truth import Truth
+from yoloformer.dataset.classes import match_classes
+from yoloformer.dataset.manifest import Manifest
+from yoloformer.dataset.schema import Row
+from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.inference.backends import GPU_BATCH
 from yoloformer.inference.detections import Detections
 from yoloformer.inference.detector import Detector
 from yoloformer.inference.letterbox import Letterbox, letterbox
+from yoloformer.support import images
+from yoloformer.support.cores import available_cores
 
 T = TypeVar("T")
 
@@ -26,8 +26,8 @@ SCORING_CONFIDENCE = 0.001
 
 def detect_rows(
     detector: Detector, rows: Iterable[Row], manifest: Manifest, cores: int | None = None
-) -> Iterator[tuple[Truth, Detections]]:
-    """Each row's truth and detections, in its original pixels and under the dataset's classes.
+) -> Iterator[tuple[GroundTruth, Detections]]:
+    """Each row's ground truth and detections, in its original pixels and under the dataset's classes.
 
     For a model on a GPU, `cores` threads decode the next batch while this one is detected. On a CPU the model has them.
     """
@@ -35,17 +35,17 @@ def detect_rows(
     def decode(row: Row) -> tuple[Row, tuple[np.ndarray, Letterbox]]:
         return row, letterbox(images.decode_stored(row.image), detector.image_size)
 
-    labels = match_classes(detector.blueprint.classes, manifest.classes)
+    labels = match_classes(detector.spec.classes, manifest.classes)
     if detector.batch_size < GPU_BATCH:
         decoded: Iterator[tuple[Row, tuple[np.ndarray, Letterbox]]] = map(decode, rows)
     else:
         decoded = _prefetched(decode, rows, cores or available_cores(), ahead=detector.batch_size)
     while batch := list(islice(decoded, detector.batch_size)):
         batch_rows, letterboxed = zip(*batch, strict=True)
-        detections = detector.detect_letterboxed(letterboxed, SCORING_CONFIDENCE, manifest.most_boxes)
-        for row, found in zip(batch_rows, detections, strict=True):
-            scaled = found.scaled_to(row.original_width, row.original_height)
-            yield Truth.of(row), scaled.relabelled(manifest.classes, labels)
+        results = detector.detect_letterboxed(letterboxed, SCORING_CONFIDENCE, manifest.max_boxes)
+        for row, detections in zip(batch_rows, results, strict=True):
+            scaled = detections.scaled_to(row.original_width, row.original_height)
+            yield GroundTruth.of(row), scaled.relabelled(manifest.classes, labels)
 
 
 def _prefetched(work: Callable[[Row], T], rows: Iterable[Row], threads: int, ahead: int) -> Iterator[T]:

@@ -1,14 +1,14 @@
-"""The Pascal VOC devkit's protocol."""
+"""Average precision (AP) and its mean over classes (mAP), by the Pascal VOC devkit's protocol."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from yoloformer.data.boxes import area, intersections, over_union
-from yoloformer.evaluation.truth import Truth
+from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.inference.detections import Detections
+from yoloformer.support.boxes import area, intersections, over_union
 
 ELEVEN_RECALLS = np.arange(11) / 10
 
@@ -18,16 +18,16 @@ class Matches(NamedTuple):
 
     labels: np.ndarray
     scores: np.ndarray
-    hits: np.ndarray
-    wanted: np.ndarray
-    """The label of each box that had to be found."""
+    true_positives: np.ndarray
+    targets: np.ndarray
+    """The label of each ground-truth box that had to be found."""
 
 
 @dataclass(frozen=True)
 class ClassScore:
     boxes: int
     voc: float | None
-    """The area under the precision envelope, as since VOC2010. None for a class with no true box."""
+    """The area under the precision envelope, as since VOC2010. None for a class with no ground-truth box."""
     voc07: float | None
     """Its mean at eleven recalls."""
 
@@ -45,62 +45,79 @@ class VocScores:
     def voc07(self) -> float:
         return _mean([score.voc07 for score in self.classes.values()])
 
-    def as_json(self) -> dict[str, object]:
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "VocScores":
+        return cls(stored["images"], {name: ClassScore(**score) for name, score in stored["classes"].items()})
+
+    def as_json(self) -> dict[str, Any]:
         classes = {name: vars(score) for name, score in self.classes.items()}
         return {"images": self.images, "voc": self.voc, "voc07": self.voc07, "classes": classes}
 
 
-class Claims(NamedTuple):
+class Assignment(NamedTuple):
     """One image's detections, best first, and what became of each."""
 
-    found: Detections
-    hits: np.ndarray
+    detections: Detections
+    true_positives: np.ndarray
     kept: np.ndarray
     """False for a detection that is ignored."""
-    claimed: np.ndarray
-    """The index of the box of its class that it overlaps most."""
+    nearest: np.ndarray
+    """The index of the ground-truth box of its class that it overlaps most."""
 
 
-def claim(truth: Truth, found: Detections, threshold: float = 0.5) -> Claims:
-    """Each detection claims the box of its class that it overlaps most; only the best claim on a box is a hit.
+def assign(ground_truth: GroundTruth, detections: Detections, threshold: float = 0.5) -> Assignment:
+    """The devkit's greedy matching (Everingham et al., 2010).
 
-    A claim on a difficult box is ignored, and so is a miss that lies in a crowd of its class.
+    Each detection claims the box of its class that it overlaps most, if their IoU reaches `threshold`. The claim of
+    highest score on a box is a true positive, and the others are false positives. A claim on a difficult box is
+    ignored. So is a false positive that lies in a crowd of its class, as in COCO's protocol.
     """
-    found = found.where(np.argsort(-found.scores, kind="stable"))
-    hits, kept, claimed = np.zeros(len(found), bool), np.ones(len(found), bool), np.zeros(len(found), np.int64)
-    if len(truth.labels):
-        shared = intersections(found.boxes, truth.boxes) * (found.labels[:, None] == truth.labels)
-        overlap = over_union(shared, found.boxes, truth.boxes) * ~truth.crowd
-        claimed = overlap.argmax(1)
-        claims = np.flatnonzero(overlap.max(1) >= threshold)
-        hits[claims[np.unique(claimed[claims], return_index=True)[1]]] = True
-        if truth.crowd.any():
-            own = area(found.boxes)[:, None]
-            kept = hits | ~(truth.crowd & (shared > 0) & (shared >= threshold * own)).any(1)
-        kept[claims[truth.difficult[claimed[claims]]]] = False
-    return Claims(found, hits, kept, claimed)
+    detections = detections[np.argsort(-detections.scores, kind="stable")]
+    true_positives = np.zeros(len(detections), bool)
+    kept = np.ones(len(detections), bool)
+    if not len(ground_truth.labels):
+        return Assignment(detections, true_positives, kept, np.zeros(len(detections), np.int64))
+
+    same_class = detections.labels[:, None] == ground_truth.labels
+    shared = intersections(detections.boxes, ground_truth.boxes) * same_class
+    overlap = over_union(shared, detections.boxes, ground_truth.boxes) * ~ground_truth.crowd
+    nearest = overlap.argmax(1)
+    claims = np.flatnonzero(overlap.max(1) >= threshold)
+    _, first_on_each_box = np.unique(nearest[claims], return_index=True)
+    true_positives[claims[first_on_each_box]] = True
+    if ground_truth.crowd.any():
+        mostly_inside = (shared > 0) & (shared >= threshold * area(detections.boxes)[:, None])
+        kept = true_positives | ~(ground_truth.crowd & mostly_inside).any(1)
+    kept[claims[ground_truth.difficult[nearest[claims]]]] = False
+    return Assignment(detections, true_positives, kept, nearest)
 
 
-def match(truth: Truth, found: Detections, threshold: float = 0.5) -> Matches:
-    found, hits, kept, _ = claim(truth, found, threshold)
-    return Matches(found.labels[kept], found.scores[kept], hits[kept], truth.labels[truth.counted])
+def match(ground_truth: GroundTruth, detections: Detections, threshold: float = 0.5) -> Matches:
+    detections, true_positives, kept, _ = assign(ground_truth, detections, threshold)
+    targets = ground_truth.labels[ground_truth.counted]
+    return Matches(detections.labels[kept], detections.scores[kept], true_positives[kept], targets)
 
 
 def score_matches(matches: Sequence[Matches], classes: Sequence[str]) -> VocScores:
-    labels, scores, hits, wanted = map(np.concatenate, zip(*matches, strict=True))
+    labels, scores, true_positives, targets = map(np.concatenate, zip(*matches, strict=True))
     order = np.lexsort((-scores, labels))
-    by_class = np.split(hits[order], np.searchsorted(labels[order], np.arange(1, len(classes))))
-    counts = np.bincount(wanted, minlength=len(classes)).tolist()
+    by_class = np.split(true_positives[order], np.searchsorted(labels[order], np.arange(1, len(classes))))
+    counts = np.bincount(targets, minlength=len(classes)).tolist()
     return VocScores(len(matches), dict(zip(classes, map(_class_score, by_class, counts), strict=True)))
 
 
-def _class_score(hits: np.ndarray, boxes: int) -> ClassScore:
+def precision_envelope(precision: np.ndarray) -> np.ndarray:
+    """Interpolated precision: at each point along the first axis, the highest from there on."""
+    return np.maximum.accumulate(precision[::-1])[::-1]
+
+
+def _class_score(true_positives: np.ndarray, boxes: int) -> ClassScore:
     if not boxes:
         return ClassScore(0, None, None)
-    # Recall rises only at a hit, and precision peaks there, so the other points of the curve do not matter.
-    found = np.arange(1, hits.sum() + 1)
-    envelope = np.maximum.accumulate((found / (np.flatnonzero(hits) + 1))[::-1])[::-1]
-    at_eleven = np.append(envelope, 0)[np.searchsorted(found / boxes, ELEVEN_RECALLS)]
+    # Recall rises only at a true positive, and precision peaks there, so the curve's other points do not matter.
+    recalled = np.arange(1, true_positives.sum() + 1)
+    envelope = precision_envelope(recalled / (np.flatnonzero(true_positives) + 1))
+    at_eleven = np.append(envelope, 0)[np.searchsorted(recalled / boxes, ELEVEN_RECALLS)]
     return ClassScore(boxes, float(envelope.sum() / boxes), float(at_eleven.mean()))
 
 

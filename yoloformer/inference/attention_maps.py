@@ -4,10 +4,10 @@ import cv2
 import numpy as np
 from torch import Tensor
 
-from yoloformer.errors import UserError
 from yoloformer.inference.backends import Backend, TorchBackend
 from yoloformer.inference.letterbox import letterbox
 from yoloformer.model.attention import SelfAttention
+from yoloformer.support.errors import UserError
 
 COLOR_SHARE = 0.6
 CLIPPED_PERCENT = 1

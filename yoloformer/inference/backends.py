@@ -8,29 +8,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from yoloformer.cores import available_cores
-from yoloformer.devices import autocast, find_device
-from yoloformer.errors import UserError
-from yoloformer.extras import optional
 from yoloformer.inference.folding import fold_norms
-from yoloformer.model.files import export_format, model_file
-from yoloformer.model.head import Predictions
-from yoloformer.model.network import Blueprint, YoloFormer
-from yoloformer.model.weights import METADATA_KEY, described, load_network, not_a_model
-from yoloformer.storage import Location
+from yoloformer.model.files import export_format, model_file, openvino_weights
+from yoloformer.model.metadata import METADATA_KEY, not_a_model, spec_from_metadata
+from yoloformer.model.network import YoloFormer
+from yoloformer.model.spec import ModelSpec
+from yoloformer.model.weights import load_network
+from yoloformer.support.cores import available_cores
+from yoloformer.support.devices import autocast, find_device
+from yoloformer.support.errors import UserError
+from yoloformer.support.extras import optional
+from yoloformer.support.storage import Location
 
-CPU_BATCH, GPU_BATCH = 4, 32  # small enough to stay in a CPU's caches; large enough to fill a GPU
+CPU_BATCH = 4  # small enough to stay in the caches
+GPU_BATCH = 32
 OUTPUTS = ["boxes", "scores"]
 ONNX_CUDA = "CUDAExecutionProvider"
+ONNX_CPU = "CPUExecutionProvider"
 REPLAY_TOLERANCE = 1e-3
 
 
 class Backend(Protocol):
-    blueprint: Blueprint
+    spec: ModelSpec
     batch_size: int
 
     def __call__(self, canvases: np.ndarray) -> tuple[Tensor, Tensor]:
-        """(images, height, width, 3) RGB bytes, to (images, rows, 4) boxes and (images, rows, classes) scores."""
+        """(images, height, width, 3) RGB bytes, to boxes and scores as `YoloFormer.predict` gives them."""
 
 
 def load_backend(model: Location, device: str) -> Backend:
@@ -55,34 +58,31 @@ def can_use_cuda(model: Location) -> bool:
 
 def torch_backend(network: YoloFormer) -> "TorchBackend":
     """For a network that will only predict from now on."""
-    anchors = network.head.anchors
-    return (ReplayingBackend if anchors.is_cuda else TorchBackend)(fold_norms(network, sigmoid_mish=anchors.is_cpu))
-
-
-def openvino_weights(file: Location) -> Location:
-    return file.parent / f"{file.name.rpartition('.')[0]}.bin"
+    folded = fold_norms(network, sigmoid_mish=network.device.type == "cpu")
+    return ReplayingBackend(folded) if network.device.type == "cuda" else TorchBackend(folded)
 
 
 class TorchBackend:
     def __init__(self, network: YoloFormer, dtype: torch.dtype = torch.float32) -> None:
         """A narrower `dtype` is mixed precision."""
-        self.network, self.blueprint, self.device = network, network.blueprint, network.head.anchors.device
+        self.network = network
+        self.spec = network.spec
+        self.device = network.device
         self.dtype = dtype
         self.batch_size = CPU_BATCH if self.device.type == "cpu" else GPU_BATCH
 
     @torch.inference_mode()
     def __call__(self, canvases: np.ndarray) -> tuple[Tensor, Tensor]:
         with autocast(self.device, self.dtype):
-            predictions = self.network(torch.from_numpy(canvases).to(self.device))
-        return predictions.boxes, predictions.scores()
+            return self.network.predict(torch.from_numpy(canvases).to(self.device))
 
 
 class Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     images: Tensor
-    predictions: Predictions
+    predictions: tuple[Tensor, Tensor]
 
-    def replay(self, images: Tensor) -> Predictions:
+    def replay(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The result holds until the next replay."""
         self.images.copy_(images)
         self.graph.replay()
@@ -104,18 +104,19 @@ class ReplayingBackend(TorchBackend):
                 if canvases.shape not in self.recordings:
                     self.recordings[canvases.shape] = self._record(torch.from_numpy(canvases).to(self.device))
                 if recording := self.recordings[canvases.shape]:
-                    predictions = recording.replay(torch.from_numpy(canvases))
-                    return predictions.boxes.clone(), predictions.scores()
+                    boxes, scores = recording.replay(torch.from_numpy(canvases))
+                    return boxes.clone(), scores.clone()
         return super().__call__(canvases)
 
     def _record(self, images: Tensor) -> Recording | None:
         """None, with a warning, unless a replay on other pixels than were recorded gives eager PyTorch's result."""
-        expected = self.network(images)  # first, also because cuDNN may not choose its kernels while recording
-        graph, recorded = torch.cuda.CUDAGraph(), 255 - images
+        expected = self.network.predict(images)  # first, also because cuDNN may not choose its kernels while recording
+        graph = torch.cuda.CUDAGraph()
+        recorded = 255 - images
         try:
             # PyTorch's own stream for recording stays on whichever GPU recorded first.
             with torch.cuda.graph(graph, stream=torch.cuda.Stream(self.device), capture_error_mode="thread_local"):
-                recording = Recording(graph, recorded, self.network(recorded))
+                recording = Recording(graph, recorded, self.network.predict(recorded))
             torch.testing.assert_close(recording.replay(images), expected, rtol=REPLAY_TOLERANCE, atol=REPLAY_TOLERANCE)
         except (RuntimeError, AssertionError) as error:
             warnings.warn(f"CUDA graphs are off, since one failed its check: {error}", stacklevel=1)
@@ -130,14 +131,17 @@ class OnnxBackend:
         if device not in ("auto", "cuda" if on_gpu else "cpu"):
             raise UserError(f"--device {device}: this onnxruntime cannot use it. Use --device cpu, or onnxruntime-gpu.")
         options = runtime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = available_cores(), 4
+        options.intra_op_num_threads = available_cores()
+        options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # NMS needs the cores between calls
+        providers = [ONNX_CUDA, ONNX_CPU] if on_gpu else [ONNX_CPU]
         try:
-            self.session = runtime.InferenceSession(graph, options, [ONNX_CUDA] * on_gpu + ["CPUExecutionProvider"])
+            self.session = runtime.InferenceSession(graph, options, providers)
             description = self.session.get_modelmeta().custom_metadata_map[METADATA_KEY]
         except Exception:  # its errors share no other base
             raise not_a_model(file) from None
-        self.blueprint, self.batch_size = described(description, file), GPU_BATCH if on_gpu else 1
+        self.spec = spec_from_metadata(description, file)
+        self.batch_size = GPU_BATCH if on_gpu else 1
         # A built-in NMS would run for nothing, so it is given nothing to do.
         self.idle_nms = {item.name: np.ones(1, np.float32) for item in self.session.get_overridable_initializers()}
 
@@ -153,7 +157,7 @@ class OpenVinoBackend:
         self.core = optional("openvino", "openvino").Core()
         try:
             self.model = self.core.read_model(graph, weights)
-            self.blueprint = described(self.model.get_rt_info(METADATA_KEY).astype(str), file)
+            self.spec = spec_from_metadata(self.model.get_rt_info(METADATA_KEY).astype(str), file)
         except RuntimeError:
             raise not_a_model(file) from None
         self.requests: dict[tuple[int, ...], Any] = {}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from yoloformer.model.attention import SelfAttention, TransformerBlock
-from yoloformer.model.layers import ConvUnit
+from yoloformer.model.layers import ConvNormAct
 from yoloformer.model.mish import Mish, SigmoidMish
 from yoloformer.model.network import YoloFormer
 
@@ -32,15 +32,18 @@ def fold_norms(network: YoloFormer, sigmoid_mish: bool = False) -> YoloFormer:
     for module in list(network.modules()):
         if sigmoid_mish and isinstance(getattr(module, "activation", None), Mish):
             module.activation = SigmoidMish()
-        if isinstance(module, ConvUnit):
+        if isinstance(module, ConvNormAct):
             norm = Affine(module.norm)
             module.conv.weight *= norm.scale.view(-1, 1, 1, 1)
-            module.conv.bias, module.norm = nn.Parameter(norm.shift.flatten()), nn.Identity()
+            module.conv.bias = nn.Parameter(norm.shift.flatten())
+            module.norm = nn.Identity()
         elif isinstance(module, TransformerBlock):
-            norm, conv = Affine(module.mlp_norm), module.mlp_in
+            norm = Affine(module.mlp_norm)
+            conv = module.mlp_in
             conv.bias = nn.Parameter(conv(norm.shift).flatten())
             conv.weight *= norm.scale
-            module.mlp_norm, module.attention_norm = nn.Identity(), Affine(module.attention_norm)
+            module.mlp_norm = nn.Identity()
+            module.attention_norm = Affine(module.attention_norm)
         elif isinstance(module, SelfAttention):
             module.value_norm = Affine(module.value_norm)
     return network.requires_grad_(False)

@@ -2,21 +2,21 @@
 
 import glob
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from yoloformer import images
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.manifest import Shard, is_dataset
-from yoloformer.errors import UserError
+from yoloformer.dataset.manifest import Shard, is_dataset
+from yoloformer.dataset.reader import Dataset
+from yoloformer.formats.listing import Listing, is_within, suffix_of
 from yoloformer.inference import video
 from yoloformer.inference.detections import Detections
-from yoloformer.sources.listing import Listing, is_within, suffix_of
-from yoloformer.storage import Location
-from yoloformer.terminal import short
+from yoloformer.support import images
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
+from yoloformer.support.terminal import short
 
 if TYPE_CHECKING:
     from yoloformer.inference.detector import Detector
@@ -34,10 +34,11 @@ class Frame(NamedTuple):
     original_size: tuple[int, int] | None = None
     """Of an image that `prepare` scaled down."""
 
-    def line(self, found: Detections) -> dict[str, Any]:
+    def line(self, detections: Detections) -> dict[str, Any]:
         """For `detections.jsonl`."""
-        line = (found.scaled_to(*self.original_size) if self.original_size else found).as_json(self.name)
-        return line if self.number is None else line | {"frame": self.number}
+        if self.original_size:
+            detections = detections.scaled_to(*self.original_size)
+        return replace(detections, frame=self.number).as_json(self.name)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class FileInput:
 
     @property
     def is_video(self) -> bool:
-        return suffix_of(self.file.name) in video.SUFFIXES
+        return video.is_video(self.file)
 
     def frames(self) -> Iterator[Frame]:
         if not self.is_video:
@@ -81,8 +82,13 @@ def find_inputs(texts: Sequence[str], out: Location, split: str | None) -> list[
             shards = dataset.manifest.splits[dataset.split_to_score(split)].shards
             inputs += [ShardInput(dataset, shard, short(place / shard.file)) for shard in shards]
             continue
-        matches = [] if place.exists() else map(Location.of, sorted(glob.glob(text, recursive=True)))  # noqa: PTH207
-        files = [place] if place.is_file() else [f for match in matches or [place] for f in _media_at(match)]
+        if place.is_file():
+            files = [place]
+        elif place.exists():
+            files = _media_at(place)
+        else:
+            matches = sorted(glob.glob(text, recursive=True))  # noqa: PTH207
+            files = [file for match in matches for file in _media_at(Location.of(match))]
         if not files:
             raise UserError(f"{place} holds no image or video." if place.exists() else f"{place} does not exist.")
         # What an earlier command drew is not an input.
@@ -97,12 +103,6 @@ def _media_at(place: Location) -> list[Location]:
     if place.is_file():
         return [place] if suffix_of(place.name) in suffixes else []
     return [place / path for path in Listing(place, suffixes).images]
-
-
-def require_a_frame(frames: int, skipped: dict[str, str]) -> None:
-    """Call before earlier results are replaced."""
-    if not frames:
-        raise UserError("No input could be read. {}: {}".format(*next(iter(skipped.items()))))
 
 
 def detect_inputs(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from yoloformer import images
+from yoloformer.support import images
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,8 @@ class Letterbox:
 def letterbox(pixels: np.ndarray, size: int) -> tuple[np.ndarray, Letterbox]:
     height, width = pixels.shape[:2]
     fitted_width, fitted_height = images.fitted_size(width, height, size)
-    left, top = (size - fitted_width) // 2, (size - fitted_height) // 2
+    left = (size - fitted_width) // 2
+    top = (size - fitted_height) // 2
     canvas = np.full((size, size, 3), images.PADDING_GREY, np.uint8)
     canvas[top : top + fitted_height, left : left + fitted_width] = images.resize(pixels, fitted_width, fitted_height)
     return canvas, Letterbox(width, height, fitted_width, fitted_height, left, top)

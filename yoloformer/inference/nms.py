@@ -1,17 +1,17 @@
-"""From the score of every anchor box and class to a short list of detections."""
+"""Non-maximum suppression (NMS): from the score of every anchor and class to a short list of detections."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-LEAST_CAP = 300
+MIN_CAP = 300
 CANDIDATES_PER_DETECTION = 8
 
 
-def detection_cap(most_boxes: int) -> int:
+def detection_cap(max_boxes: int) -> int:
     """The most detections per image, for data whose fullest image has `most_boxes` objects."""
-    return max(LEAST_CAP, 2 * most_boxes)
+    return max(MIN_CAP, 2 * max_boxes)
 
 
 def select(
@@ -19,7 +19,7 @@ def select(
 ) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Each image's boxes, scores and labels after per-class NMS, best first.
 
-    `boxes` is (images, rows, 4) and `scores` is (images, rows, classes). One box may be found as several classes.
+    `boxes` is (images, anchors, 4) and `scores` is (images, anchors, classes). One box may be found as several classes.
     """
     classes = scores.shape[2]
     top, index = scores.flatten(1).topk(min(cap * CANDIDATES_PER_DETECTION, scores[0].numel()), 1, sorted=False)

@@ -6,14 +6,12 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from yoloformer import images
-from yoloformer.inference.detections import Detections
+from yoloformer.formats.listing import comparable
+from yoloformer.inference.detections import QUALITY, Detections
 from yoloformer.inference.inputs import FileInput, Frame, Input
 from yoloformer.inference.video import writing_video
-from yoloformer.sources.listing import comparable
-from yoloformer.storage import Location
-
-QUALITY = 90
+from yoloformer.support import images
+from yoloformer.support.storage import Location
 
 
 def picture_files(inputs: Iterable[Input], out: Location) -> dict[Input, Location]:
@@ -23,10 +21,8 @@ def picture_files(inputs: Iterable[Input], out: Location) -> dict[Input, Locatio
     files: dict[Input, Location] = {}
     taken: set[str] = set()
     for one, folder in folders.items():
-        stem, suffix = (
-            f"{posixpath.relpath(folder, common)}/{posixpath.splitext(one.file.name)[0]}",
-            ".mp4" if one.is_video else ".jpg",
-        )
+        stem = f"{posixpath.relpath(folder, common)}/{posixpath.splitext(one.file.name)[0]}"
+        suffix = ".mp4" if one.is_video else ".jpg"
         while comparable(stem + suffix) in taken:  # a.png beside a.jpg
             stem += "_"
         taken.add(comparable(stem + suffix))
@@ -41,13 +37,14 @@ class PictureWriter(ExitStack):
         super().__init__()
         self.files = files
 
-    def write(self, frame: Frame, found: Detections, background: np.ndarray) -> None:
-        drawn, file = np.asarray(found.draw(background)), self.files[frame.input]
+    def write(self, frame: Frame, detections: Detections, background: np.ndarray) -> None:
+        drawn = np.asarray(detections.draw(background))
+        file = self.files[frame.input]
         if not frame.number:
             self.close()
         if frame.number is None:
             file.write_bytes(images.encode_jpeg(drawn, QUALITY))
             return
         if frame.number == 0:
-            self.add_frame = self.enter_context(writing_video(file, frame.rate, found.width, found.height))
+            self.add_frame = self.enter_context(writing_video(file, frame.rate, detections.width, detections.height))
         self.add_frame(drawn)

@@ -5,9 +5,9 @@ import os
 import numpy as np
 from PIL import Image, ImageOps
 
-from yoloformer import images
-from yoloformer.errors import UserError
-from yoloformer.storage import Location
+from yoloformer.support import images
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
 
 AnyImage = str | os.PathLike | Location | bytes | np.ndarray | Image.Image
 """A path or URI, a file's bytes, an RGB array or a PIL image."""

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from yoloformer.errors import UserError
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE
 from yoloformer.inference.detector import Detector
+from yoloformer.support.errors import UserError
 
 
 class ServedDetector:
@@ -16,8 +16,8 @@ class ServedDetector:
         files = list(model_input["image"])
         if not all(isinstance(file, bytes) for file in files):  # a path would let a client read the server's files
             raise UserError("Each image must be the bytes of a file: base64 in a request.")
-        found = self.detector.stream(files, (params or {}).get("confidence", DISPLAY_CONFIDENCE))
-        return [{key: value for key, value in one.as_json().items() if key != "image"} for one in found]
+        detections = self.detector.stream(files, (params or {}).get("confidence", DISPLAY_CONFIDENCE))
+        return [{key: value for key, value in one.as_json().items() if key != "image"} for one in detections]
 
 
 def _load_pyfunc(path: str) -> ServedDetector:

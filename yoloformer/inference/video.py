@@ -1,7 +1,6 @@
 """Reading and writing video a frame at a time. OpenCV takes only local paths, so other files pass through one."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,9 +9,9 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from yoloformer.errors import UserError
-from yoloformer.images import UnreadableImage
-from yoloformer.storage import Location
+from yoloformer.support.errors import UserError
+from yoloformer.support.images import UnreadableImage
+from yoloformer.support.storage import Location
 
 SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 USUAL_RATE = 25
@@ -20,16 +19,18 @@ USUAL_RATE = 25
 os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # an unreadable file is reported once, by us
 
 
+def is_video(file: Location) -> bool:
+    return file.name.lower().endswith(SUFFIXES)
+
+
 def read_video(file: Location) -> Iterator[tuple[np.ndarray, float, int]]:
     """Each frame in RGB, with the frames a second and about how many there are."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(file.path if file.is_local else f"{folder}/{file.name}")
-        if not file.is_local:
-            with file.filesystem.open_input_stream(file.path) as source, path.open("wb") as copy:
-                shutil.copyfileobj(source, copy)
-        capture, frames = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG), 0
+    with file.local_copy() as path:
+        capture = cv2.VideoCapture(str(path), cv2.CAP_FFMPEG)
+        frames = 0
         try:
-            rate, length = capture.get(cv2.CAP_PROP_FPS), round(capture.get(cv2.CAP_PROP_FRAME_COUNT))
+            rate = capture.get(cv2.CAP_PROP_FPS)
+            length = round(capture.get(cv2.CAP_PROP_FRAME_COUNT))
             while (frame := capture.read()[1]) is not None:
                 frames += 1
                 yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB), rate if rate > 0 else USUAL_RATE, max(length, frames)

@@ -2,48 +2,20 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from yoloformer.config import ADDED_ATTENTIONS
 from yoloformer.model import variants
-from yoloformer.model.layers import ConvUnit
+from yoloformer.model.layers import ConvNormAct
 from yoloformer.model.mish import Mish
 from yoloformer.model.regularizers import shake
+from yoloformer.model.spec import AttentionSpec
 
 GATES = 3  # query, key, value
-
-
-@dataclass(frozen=True)
-class Variant:
-    heads: int
-    """Parts that a branch is split into by channel, each with a 3x3 convolution of its own."""
-    branches: int
-    """Parallel 1x1 units, which are summed."""
-    spatial_branches: int
-    """How many of the branches end in a 3x3 convolution."""
-
-
-VARIANTS = {
-    "sh": Variant(heads=1, branches=1, spatial_branches=1),
-    "mh": Variant(heads=4, branches=1, spatial_branches=1),
-    "mb": Variant(heads=1, branches=3, spatial_branches=1),
-    "mhmb": Variant(heads=4, branches=3, spatial_branches=3),
-}
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    variant: Variant
-    gate_ratio: float = 0.5
-    shake_shake: bool = False
-
-    def gate_width(self, width: int) -> int:
-        heads = self.variant.heads
-        return max(1, round(width * self.gate_ratio / heads)) * heads
 
 
 def _split(x: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
@@ -56,28 +28,28 @@ class FusedGates(nn.Module):
     Channels are ordered by branch, then gate, then head.
     """
 
-    def __init__(self, width: int, spec: AttentionSpec) -> None:
+    def __init__(self, width: int, spec: AttentionSpec, shake_shake: bool) -> None:
         super().__init__()
-        variant, gate = spec.variant, spec.gate_width(width)
-        self.variant, self.shake_shake = variant, spec.shake_shake
-        self.pointwise = ConvUnit(width, variant.branches * GATES * gate, 1)
-        spatial = variant.spatial_branches * GATES * gate
-        groups = variant.spatial_branches * GATES * variant.heads
+        self.spec = spec
+        self.shake_shake = shake_shake
+        self.gate_width = spec.gate_width(width)
+        self.pointwise = ConvNormAct(width, spec.branches * GATES * self.gate_width, 1)
+        spatial = spec.spatial_branches * GATES * self.gate_width
+        groups = spec.spatial_branches * GATES * spec.heads
         self.spatial = nn.Conv2d(spatial, spatial, 3, padding=1, groups=groups, bias=False)
         # The value feeds only a norm, so it has no bias.
-        self.query_key_bias = nn.Parameter(torch.zeros(variant.spatial_branches, 2 * gate))
-        self.gate = gate
+        self.query_key_bias = nn.Parameter(torch.zeros(spec.spatial_branches, 2 * self.gate_width))
 
     def forward(self, x: Tensor, shake_weights: Tensor | None = None) -> tuple[Tensor, ...]:
         """Query, key and value."""
-        x = self.pointwise(x)
-        plain_branches = self.variant.branches - self.variant.spatial_branches
-        spatial, *plain = _split(x, [self.spatial.in_channels] + [GATES * self.gate] * plain_branches)
-        branches = (*_split(self._convolve(spatial), [GATES * self.gate] * self.variant.spatial_branches), *plain)
-        return self._merge(branches, shake_weights).chunk(GATES, 1)
+        branch_width = GATES * self.gate_width
+        plain_branches = self.spec.branches - self.spec.spatial_branches
+        spatial, *plain = _split(self.pointwise(x), [self.spatial.in_channels] + [branch_width] * plain_branches)
+        convolved = _split(self._convolve(spatial), [branch_width] * self.spec.spatial_branches)
+        return self._merge((*convolved, *plain), shake_weights).chunk(GATES, 1)
 
     def _convolve(self, x: Tensor) -> Tensor:
-        bias = functional.pad(self.query_key_bias, (0, self.gate)).flatten()
+        bias = functional.pad(self.query_key_bias, (0, self.gate_width)).flatten()
         return functional.conv2d(x, self.spatial.weight, bias, padding=1, groups=self.spatial.groups)
 
     def _merge(self, branches: tuple[Tensor, ...], shake_weights: Tensor | None) -> Tensor:
@@ -88,17 +60,17 @@ class FusedGates(nn.Module):
 
 
 class SelfAttention(nn.Module):
-    """The paper's CSAM. Every product is element-wise."""
+    """The paper's convolutional self-attention module (CSAM). Every product is element-wise."""
 
-    def __init__(self, width: int, spec: AttentionSpec) -> None:
+    def __init__(self, width: int, spec: AttentionSpec, shake_shake: bool = False) -> None:
         super().__init__()
         gate = spec.gate_width(width)
-        self.gates = FusedGates(width, spec)
+        self.gates = FusedGates(width, spec, shake_shake)
         self.value_norm: nn.Module = nn.BatchNorm2d(gate)
         self.activation = Mish()
         self.weigh = nn.Sigmoid()
-        self.mix = ConvUnit(gate, gate, 1)
-        self.expand = ConvUnit(gate, width, 3)
+        self.mix = ConvNormAct(gate, gate, 1)
+        self.expand = ConvNormAct(gate, width, 3)
         nn.init.zeros_(self.expand.get_parameter("norm.weight"))
 
     def forward(self, x: Tensor, shake_weights: Tensor | None = None) -> Tensor:
@@ -111,12 +83,12 @@ AttentionMaker = Callable[[int], nn.Module]
 """From a block's width to its attention layer."""
 
 
-def attention_maker(name: str, gate_ratio: float = 0.5, shake_shake: bool = False) -> AttentionMaker | None:
-    if name in variants.ADDED:
-        return importlib.import_module(f"{variants.__name__}.{name}").Attention
-    return (
-        None if name == "none" else partial(SelfAttention, spec=AttentionSpec(VARIANTS[name], gate_ratio, shake_shake))
-    )
+def attention_maker(spec: AttentionSpec | None, shake_shake: bool = False) -> AttentionMaker | None:
+    if spec is None:
+        return None
+    if spec.name in ADDED_ATTENTIONS:
+        return importlib.import_module(f"{variants.__name__}.{spec.name}").Attention
+    return partial(SelfAttention, spec=spec, shake_shake=shake_shake)
 
 
 class TransformerBlock(nn.Module):
@@ -137,5 +109,9 @@ class TransformerBlock(nn.Module):
 
     def forward(self, x: Tensor, shake_weights: Tensor | None = None) -> Tensor:
         x = self.entry(x)
-        x = x + self.attention(self.attention_norm(x), *([] if shake_weights is None else [shake_weights]))
+        normalized = self.attention_norm(x)
+        if shake_weights is None:  # an added variant takes none
+            x = x + self.attention(normalized)
+        else:
+            x = x + self.attention(normalized, shake_weights)
         return x + self.mlp_out(self.activation(self.mlp_in(self.mlp_norm(x))))

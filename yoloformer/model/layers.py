@@ -1,11 +1,13 @@
 """The convolution, norm and activation unit that the network is made of."""
 
+from functools import partial
+
 from torch import Tensor, nn
 
 from yoloformer.model.mish import Mish
 
 
-class ConvUnit(nn.Module):
+class ConvNormAct(nn.Module):
     """Convolution, batch norm, and Mish or LeakyReLU."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int = 1, leaky: bool = False) -> None:
@@ -18,3 +20,6 @@ class ConvUnit(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.activation(self.norm(self.conv(x)))
+
+
+ConvNormLeaky = partial(ConvNormAct, leaky=True)

@@ -1,52 +1,51 @@
-"""The whole detector network, and the description that rebuilds it."""
+"""The whole detector network."""
 
 import torch
 from torch import Tensor, nn
 
-from yoloformer.config import ModelConfig, Settings
-from yoloformer.model.attention import attention_maker
-from yoloformer.model.backbone import SIZES, CSPDarknet, TimmBackbone
-from yoloformer.model.head import Head, Predictions
-from yoloformer.model.neck import Neck
+from yoloformer.model.backbones import build_backbone
+from yoloformer.model.heads import head_class
+from yoloformer.model.heads.base import Outputs
+from yoloformer.model.neck import PANet
+from yoloformer.model.parameters import ParameterGroup, Role
 from yoloformer.model.regularizers import Noise
-
-
-class Blueprint(Settings):
-    """All that prediction needs besides the weights."""
-
-    model: ModelConfig
-    classes: list[str]
-    anchors: list[tuple[float, float]]
-    image_size: int
-    shake_shake: bool = False
-    nms_iou: float = 0.5
-    most_boxes: int = 0
-    """The most objects in one image of the training dataset, which the detection cap follows."""
+from yoloformer.model.spec import ModelSpec
 
 
 class YoloFormer(nn.Module):
-    """YOLOv4, with or without attention. It knows nothing of workers or devices."""
+    """A backbone, a neck and a head. It knows nothing of workers or optimizers."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.blueprint = blueprint
-        config = blueprint.model
-        size = SIZES[config.size]
-        attention = attention_maker(config.attention, config.gate_ratio, blueprint.shake_shake)
-        self.backbone: CSPDarknet | TimmBackbone = (
-            TimmBackbone(config.backbone, size, attention) if config.backbone else CSPDarknet(size, attention)
-        )
-        self.neck = Neck(size.output_widths, size.merge_layers, config.upsample)
-        anchors = torch.tensor(blueprint.anchors)
-        self.head = Head(size.output_widths, len(blueprint.classes), anchors, config.decoding, size.decoupled_head)
+        self.spec = spec
+        self.backbone = build_backbone(spec)
+        self.neck = PANet(spec.architecture.neck, self.backbone.spec.widths)
+        self.head = head_class(spec)(spec)
         self.to(memory_format=torch.channels_last)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def forward(self, images: Tensor, noise: Noise = Noise()) -> Outputs:  # noqa: B008
+        """From (images, height, width, 3) RGB bytes to what the head's `loss` and `decode` take."""
+        pixels = images.permute(0, 3, 1, 2).to(next(self.parameters()).dtype) / 255  # channels-last without a copy
+        features = self.backbone(pixels, noise)
+        return self.head(self.neck(features), features, noise.drop)
+
+    def predict(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """(images, candidates, 4) boxes and (images, candidates, classes) scores, before NMS."""
+        return self.head.decode(self(images))
 
     def parts(self) -> list[nn.Module]:
         """The stages that hold all of its parameters, and that `forward` calls once each."""
         return [*self.backbone.parts(), self.neck, self.head]
 
-    def forward(self, images: Tensor, noise: Noise = Noise()) -> Predictions:  # noqa: B008
-        """`images` is (images, height, width, 3) RGB bytes, with sides that are multiples of 32."""
-        pixels = images.permute(0, 3, 1, 2).to(next(self.parameters()).dtype) / 255  # channels-last without a copy
-        features = self.backbone(pixels, noise)
-        return self.head(self.neck(features), features, noise.drop)
+    def parameter_groups(self) -> list[ParameterGroup]:
+        neck = ParameterGroup(Role.HIDDEN, list(self.neck.parameters()))
+        return [*self.backbone.parameter_groups(), neck, *self.head.parameter_groups()]
+
+    def halve_layers(self) -> None:
+        """Makes all float16 but the head's decoding, since float16 cannot place a box in a large image."""
+        for layer in (self.backbone, self.neck, *self.head.children()):
+            layer.half()

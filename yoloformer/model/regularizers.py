@@ -20,12 +20,12 @@ class Noise(NamedTuple):
     channels: Tensor | None = None
     """(images, 3, MASKED_CHANNELS): multipliers for the channels of a timm backbone's maps."""
 
-    def rows(self, images: slice) -> "Noise":
+    def of_images(self, images: slice) -> "Noise":
         return self._each(lambda part: part[images])
 
     @staticmethod
     def joined(parts: "list[Noise]") -> "Noise":
-        """The rows of all `parts`, which hold the same kinds of noise."""
+        """The images of all `parts`, which hold the same kinds of noise."""
 
         def join(tensors: tuple[Tensor, ...]) -> Tensor | None:
             return None if tensors[0] is None else torch.cat(tensors)
@@ -37,7 +37,8 @@ class Noise(NamedTuple):
         return self._each(lambda part: part.to(device, non_blocking=True))
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> "Noise":
-        shake, channels = (None if part is None else change(part) for part in (self.shake, self.channels))
+        shake = None if self.shake is None else change(self.shake)
+        channels = None if self.channels is None else change(self.channels)
         return Noise(shake, tuple(map(change, self.drop)), channels)
 
 
@@ -46,7 +47,10 @@ def draw_shake(rng: np.random.Generator, images: int, blocks: int) -> Tensor:
 
 
 def draw_drop_mask(rng: np.random.Generator, images: int, side: int, keep: float) -> Tensor:
-    """Zeroes square blocks of a map, in all channels, and scales the rest up so that each image keeps its mean."""
+    """DropBlock (Ghiasi et al., 2018): an (images, 1, side, side) multiplier that keeps about `keep` of a map.
+
+    It zeroes square blocks, in all channels, and scales the rest up so that each image keeps its mean.
+    """
     block_rate = 1 - keep ** (1 / DROP_BLOCK_SIDE**2)
     margin = DROP_BLOCK_SIDE - 1  # blocks may hang over the edge, so that every cell is equally likely to go
     seeds = torch.from_numpy(rng.random((images, 1, side + margin, side + margin)) < block_rate).float()
@@ -68,7 +72,10 @@ def drop_channels(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def shake(second: Tensor, third: Tensor, weights: Tensor) -> Tensor:
-    """Mixes two branches by `weights[:, 0]`, and their gradients by `weights[:, 1]`; one weight per image and gate."""
+    """Shake-shake (Gastaldi, 2017): mixes two branches by one random weight, and their gradients by another.
+
+    `weights` is (images, 2, gates): forward, then backward.
+    """
     per_channel = weights.to(second.dtype).repeat_interleave(second.shape[1] // weights.shape[2], dim=2)
     forward, backward = per_channel[..., None, None].unbind(1)
     difference = second - third

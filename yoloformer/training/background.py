@@ -5,7 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-PATIENCE_SECONDS, RETRY_SECONDS = 15 * 60, 1
+PATIENCE_SECONDS = 15 * 60
+RETRY_SECONDS = 1
 LASTING_ERRORS = (errno.ENOSPC, errno.EDQUOT)
 
 

@@ -10,14 +10,13 @@ import safetensors.torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from yoloformer.data.shards import checksum
-from yoloformer.documents import require_known_version
-from yoloformer.model.network import Blueprint
+from yoloformer.model.metadata import spec_document, spec_in
+from yoloformer.model.spec import ModelSpec
 from yoloformer.model.weights import save_tensors
-from yoloformer.storage import Location
+from yoloformer.support.storage import Location, checksum
 
-FORMAT_VERSION = 1
-TENSORS, MARKER = "state.safetensors", "state.json"
+TENSORS = "state.safetensors"
+MARKER = "state.json"
 KEPT = 3
 
 State = Mapping[str, Mapping[str, Tensor]]
@@ -42,7 +41,7 @@ class Progress(BaseModel):
 
 
 class Checkpoint(NamedTuple):
-    blueprint: Blueprint
+    spec: ModelSpec
     progress: Progress
     state: State
     """`network`; after step 0 also `average` (the EMA) and `optimizer`; and `best` if an earlier step scored better."""
@@ -58,17 +57,12 @@ class Checkpoints:
         return sorted((int(number) for number in numbers if number.isdecimal()), reverse=True)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        blueprint, progress, state = checkpoint
+        spec, progress, state = checkpoint
         with (self._folder_of(progress.step) / TENSORS).staged() as path:
             save_tensors(path, {f"{group}:{name}": t for group, part in state.items() for name, t in part.items()})
             with pa.memory_map(str(path)) as file:
                 digest = checksum(file.read_buffer())
-        marker = {
-            "version": FORMAT_VERSION,
-            "checksum": digest,
-            "blueprint": blueprint.model_dump(mode="json"),
-            "progress": progress.model_dump(),
-        }
+        marker = spec_document(spec) | {"checksum": digest, "progress": progress.model_dump()}
         (self._folder_of(progress.step) / MARKER).write_bytes(json.dumps(marker).encode())
         earlier = [step for step in self.steps() if step <= progress.step]
         whole = [step for step in earlier if (self._folder_of(step) / MARKER).is_file()]
@@ -79,18 +73,18 @@ class Checkpoints:
         """None if it is torn or damaged."""
         try:
             marker = json.loads((self._folder_of(step) / MARKER).read_bytes())
-            require_known_version(marker["version"], FORMAT_VERSION, self._folder_of(step))
+            spec = spec_in(marker, self._folder_of(step))
             data = (self._folder_of(step) / TENSORS).read_bytes()
             if checksum(data) != marker["checksum"]:
                 return None
-            blueprint, progress = Blueprint(**marker["blueprint"]), Progress(**marker["progress"])
-        except (FileNotFoundError, ValueError, KeyError):
+            progress = Progress(**marker["progress"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
             return None
         state: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in safetensors.torch.load(data).items():
             group, _, name = key.partition(":")
             state[group][name] = tensor
-        return Checkpoint(blueprint, progress, dict(state))
+        return Checkpoint(spec, progress, dict(state))
 
     def latest(self) -> Checkpoint | None:
         return next(filter(None, map(self.load, self.steps())), None)

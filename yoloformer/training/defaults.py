@@ -5,20 +5,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from yoloformer.config import Config, ResolvedConfig, unflatten
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.sampler import steps_per_epoch
-from yoloformer.errors import ConflictingSettings
+from yoloformer.dataset.reader import Dataset
+from yoloformer.loading.sampler import steps_per_epoch
+from yoloformer.support.errors import ConflictingSettings
 
-MICRO_BATCH, MIN_MICRO_BATCH = 16, 8
+MICRO_BATCH = 16
+MIN_MICRO_BATCH = 8
 MIN_STEPS_PER_EPOCH = 8
 MIN_IMAGES_PER_WORKER = 2
 FEW_IMAGES = 1000  # a timm backbone soon learns that many by heart
-VALIDATIONS, MAX_EPOCHS_UNVALIDATED = 5, 10
+VALIDATIONS = 5
+MAX_EPOCHS_UNVALIDATED = 10
 
 # The rates and the warm-up were tuned at one batch size. docs/benchmarks.md measures how they follow a larger one.
-TUNED_BATCH, MAX_MEASURED_BATCH = 16, 256
-LR, MUON_LR, WARMUP = 0.004, 0.015, 0.05
-LR_EXPONENT, WARMUP_EXPONENT = 0.5, 0.5
+TUNED_BATCH = 16
+MAX_MEASURED_BATCH = 256
+LR = 0.004
+MUON_LR = 0.015
+WARMUP = 0.05
+LR_EXPONENT = 0.5
+WARMUP_EXPONENT = 0.5
 
 FIRST_RELEASE = {
     "batch_size": 16,
@@ -26,6 +32,7 @@ FIRST_RELEASE = {
     "optimizer.lr": 0.004,
     "optimizer.muon_lr": 0.015,
     "optimizer.warmup": 0.05,
+    "regularizer.l2_linear": False,
 }
 """What an unset setting means in a run or a sweep that 0.1.0 began, which did not record it."""
 
@@ -35,7 +42,8 @@ def resolve(config: Config, dataset: Dataset, workers: int = 1, saved: Mapping[s
 
     Under `minutes`, `epochs` and `validation.every` stay unset, since a timing decides the run's length.
     """
-    values, images = config.flattened(), dataset.size("train")
+    values = config.flattened()
+    images = dataset.size("train")
 
     def fill(name: str, default: Any) -> Any:
         if values[name] is None:
@@ -57,6 +65,7 @@ def resolve(config: Config, dataset: Dataset, workers: int = 1, saved: Mapping[s
     fill("optimizer.warmup", _rounded(WARMUP * growth**WARMUP_EXPONENT))
 
     fill("regularizer.l2", 0.0005 if config.optimizer.name == "sgd" else 0.05)
+    fill("regularizer.l2_linear", True)
     fill("optimizer.frozen_stride", 16 if images < FEW_IMAGES else 8)
     fill("regularizer.feature_dropout", 0.3 if images < FEW_IMAGES else 0.0)
     if config.augment.allows_mosaics:

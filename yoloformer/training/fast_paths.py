@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from yoloformer.data.loader import Batch
+from yoloformer.loading.loader import Batch
+from yoloformer.support.torch_internals import compiling_stages, is_compiler_failure
 from yoloformer.training.proof import Proof
 from yoloformer.training.sync_norm import fuse_norms_with_mish
 from yoloformer.training.trainer import Trainer
@@ -37,8 +38,6 @@ def by_stage(graphs: bool = False, backend: Any = "inductor") -> FastPath:
 
 def _compile_stages(compiler: Callable[..., Any], trainer: Trainer, undo: ExitStack, failures: list[Exception]) -> None:
     torch.compiler.reset()  # the stages share their code, and an earlier run's would count against its recompile limit
-    torch._dynamo.config.optimize_ddp = False  # it would cut the stages up again
-    torch._functorch.config.force_non_lazy_backward_lowering = True  # so that the forward pass meets every failure
     # Each pass may overwrite what the graphs gave in the last one.
     undo.enter_context(trainer.network.register_forward_pre_hook(lambda *_: torch.compiler.cudagraph_mark_step_begin()))
     for stage in trainer.network.parts():
@@ -50,13 +49,18 @@ class _CompiledForward:
     """A stage that fails to compile runs eagerly this once, or workers that share its norms would wait for ever."""
 
     def __init__(self, stage: nn.Module, compiled: Callable[..., Any], failures: list[Exception]) -> None:
-        self.eager, self.compiled, self.failures = stage.forward, compiled, failures
+        self.eager = stage.forward
+        self.compiled = compiled
+        self.failures = failures
 
     def __call__(self, *inputs: Any) -> Any:
         if not self.failures:
             try:
-                return self.compiled(*inputs)
-            except torch._dynamo.exc.TorchDynamoException as error:
+                with compiling_stages():  # so that this call meets every failure
+                    return self.compiled(*inputs)
+            except Exception as error:
+                if not is_compiler_failure(error):
+                    raise
                 self.failures.append(error)
         return self.eager(*inputs)
 

@@ -1,4 +1,4 @@
-"""Ghost batch norm: several micro-batches in one forward pass, each normalized by its own statistics."""
+"""Ghost batch norm (Hoffer et al., 2017): several micro-batches in one pass, each with its own statistics."""
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,10 @@ class GhostBatchNorm(AdoptedBatchNorm):
         parts = self.micro_batches
         pixels = x.permute(0, 2, 3, 1).unflatten(0, (parts, -1))  # (parts, images, height, width, channels)
         wide = pixels.movedim(0, 3).flatten(3).permute(0, 3, 1, 2)  # (images, parts * channels, height, width)
-        mean, var = self.running_mean.repeat(parts), self.running_var.repeat(parts)
-        weight, bias = self.weight.repeat(parts), self.bias.repeat(parts)
+        mean = self.running_mean.repeat(parts)
+        var = self.running_var.repeat(parts)
+        weight = self.weight.repeat(parts)
+        bias = self.bias.repeat(parts)
         wide = functional.batch_norm(wide, mean, var, weight, bias, True, self.momentum, self.eps)
         with torch.no_grad():
             self.running_mean.copy_(mean.view(parts, -1).mean(0))

@@ -4,21 +4,24 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from yoloformer.errors import UserError
+from yoloformer.support.errors import UserError
 from yoloformer.training.background import BackgroundWriter
 from yoloformer.training.run import Heartbeat, Job, Launch
 
-HEARTBEAT_SECONDS = {True: 1, False: 5}  # by whether the run is on a local disk
+LOCAL_HEARTBEAT_SECONDS = 1
+REMOTE_HEARTBEAT_SECONDS = 5
 
 
 class RunLease:
     """Every write goes through it, in the background, and is dropped once a newer launch has claimed the run."""
 
     def __init__(self, job: Job, is_main: bool) -> None:
-        self.job, self.is_main = job, is_main
+        self.job = job
+        self.is_main = is_main
         self.stop_requested = False
         # Two, so that a checkpoint's upload holds up no heartbeat.
-        self._small, self._large = BackgroundWriter(), BackgroundWriter()
+        self._small = BackgroundWriter()
+        self._large = BackgroundWriter()
         self._beat_at = -float("inf")
 
     @property
@@ -33,7 +36,8 @@ class RunLease:
     def beat(self, heartbeat: Heartbeat) -> None:
         """Now and then tells the driver where the run is, and so learns whether to stop."""
         self._large.raise_failure()
-        if time.monotonic() - self._beat_at >= HEARTBEAT_SECONDS[self.job.run.location.is_local]:
+        interval = LOCAL_HEARTBEAT_SECONDS if self.job.run.location.is_local else REMOTE_HEARTBEAT_SECONDS
+        if time.monotonic() - self._beat_at >= interval:
             self._beat_at = time.monotonic()
             self.write("heartbeat", partial(self.job.run.write, heartbeat))
 

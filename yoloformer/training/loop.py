@@ -1,5 +1,6 @@
 """The one training loop. Every worker calls `train`, in the user's process or under any launcher."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -8,9 +9,9 @@ from typing import Any
 
 import torch
 
-from yoloformer.errors import UserError
 from yoloformer.evaluation.match_file import save_matches, split_digest
 from yoloformer.evaluation.voc import score_matches
+from yoloformer.support.errors import UserError
 from yoloformer.training import planning
 from yoloformer.training.checkpointer import Checkpointer
 from yoloformer.training.checkpoints import Checkpoints
@@ -21,7 +22,7 @@ from yoloformer.training.metrics import MetricLogger
 from yoloformer.training.run import Heartbeat, Job, Result
 from yoloformer.training.trainer import Requests, StepResult
 from yoloformer.training.validation import match_split, validation_dtype
-from yoloformer.training.worker import start_worker
+from yoloformer.training.worker import restoring_the_process, start_worker
 
 MAX_SKIPS_IN_A_ROW = 20  # enough for float16's loss scale to come down from any start
 OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
@@ -34,7 +35,7 @@ Outcome = dict[str, Any]
 def train(job: Job, group: ProcessGroup, should_stop: Callable[[], bool] = lambda: False) -> None:
     """Continues the run from its latest checkpoint, and leaves the outcome in its `result.json`."""
     try:
-        with closing(RunLease(job, group.is_main)) as lease:
+        with restoring_the_process(group.device), closing(RunLease(job, group.is_main)) as lease:
             Loop(job, group, lease).run(should_stop)
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY):
@@ -46,11 +47,16 @@ def train(job: Job, group: ProcessGroup, should_stop: Callable[[], bool] = lambd
 
 class Loop:
     def __init__(self, job: Job, group: ProcessGroup, lease: RunLease) -> None:
-        self.job, self.group, self.lease = job, group, lease
+        self.job = job
+        self.group = group
+        self.lease = lease
         self.worker, self.plan, resumed = start_worker(job, group)
-        self.trainer, self.progress = self.worker.trainer, resumed.progress
+        self.trainer = self.worker.trainer
+        self.progress = resumed.progress
         lease.write("plan", partial(job.run.write, self.plan), large=True)  # in line before any checkpoint
-        self.metrics = MetricLogger(job, lease, self.progress, self.plan.total_steps)
+        self.metrics = MetricLogger(
+            job, lease, self.progress, self.plan.total_steps, self.trainer.network.head.loss_names
+        )
         self.checkpointer = Checkpointer(job, lease, self.trainer, resumed)
 
     def run(self, should_stop: Callable[[], bool]) -> None:
@@ -62,7 +68,9 @@ class Loop:
 
     def _run_steps(self, should_stop: Callable[[], bool]) -> Outcome | None:
         """The outcome, if the run ends before its last step."""
-        metrics, progress, total = self.metrics, self.progress, self.plan.total_steps
+        metrics = self.metrics
+        progress = self.progress
+        total = self.plan.total_steps
         validation_interval = planning.validation_interval(self.job.config, total, metrics.steps_per_epoch)
         batches = self.worker.steps(progress.step, total)
         for step in range(progress.step, total):
@@ -75,7 +83,8 @@ class Loop:
 
             # The newest step stays unread, so that the device has work, unless the weights are wanted now.
             at_milestone = (step + 1) % validation_interval == 0 or step + 1 == total
-            stop, save = False, at_milestone
+            stop = False
+            save = at_milestone
             while len(metrics.unread) > (0 if save else 1):
                 result = metrics.read_oldest_step()
                 if progress.skipped_in_a_row >= (MAX_SKIPS_IN_A_ROW if progress.step < total else 2):
@@ -92,16 +101,20 @@ class Loop:
         return None
 
     def _validate(self) -> None:
-        dataset, split, trainer = self.job.dataset, self.job.config.validation.split, self.trainer
+        dataset = self.job.dataset
+        split = self.job.config.validation.split
+        trainer = self.trainer
         if dataset.size(split):
             matches = match_split(trainer.ema.network, dataset, split, self.group, validation_dtype(trainer))
-            scores = score_matches(matches, dataset.manifest.classes)
+            scores = score_matches(matches, dataset.classes)
             self.metrics.add_scores(split, scores)
             self.checkpointer.keep_if_best(scores)
 
     def _finish(self) -> Outcome:
         """Saves the chosen weights, and scores them in float32, as `eval` would."""
-        dataset, network, best = self.job.dataset, self.trainer.ema.network, self.checkpointer.best
+        dataset = self.job.dataset
+        network = self.trainer.ema.network
+        best = self.checkpointer.best
         self.checkpointer.save_model()
         chosen_on = self.job.config.validation.split if best else None
         if best:
@@ -115,7 +128,7 @@ class Loop:
                 scores[split] = dict(self.progress.best_scores or {})
             else:
                 matches = match_split(network, dataset, split, self.group)
-                final = score_matches(matches, dataset.manifest.classes)
+                final = score_matches(matches, dataset.classes)
                 scores[split] = final.as_json()
                 if is_reported:
                     self.lease.write("matches", partial(save_matches, self.job.run.location, matches))
@@ -147,7 +160,7 @@ class Loop:
 def _out_of_memory(job: Job, group: ProcessGroup) -> UserError:
     """For when the estimate before the first step was too low, or another program has taken the memory."""
     config = job.config
-    images = -(-config.norm_batch // max(1, group.world_size // config.micro_batches))
+    images = math.ceil(config.norm_batch / max(1, group.world_size // config.micro_batches))
     is_new = not any(Checkpoints(job.run.location).steps())
     return UserError(
         f"Out of memory on {group.device}, with {images} images of {config.image_size} px at once. "

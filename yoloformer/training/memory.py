@@ -1,6 +1,7 @@
 """How many images a worker can hold at once, and so how a step is dealt to the workers."""
 
 import copy
+import math
 import shutil
 import socket
 from dataclasses import dataclass
@@ -11,21 +12,21 @@ import torch
 from torch import Tensor
 
 from yoloformer.config import ResolvedConfig
-from yoloformer.data.loader import PREFETCHED
-from yoloformer.data.shares import Share, deal
-from yoloformer.errors import UserError
-from yoloformer.model.backbone import TimmBackbone
+from yoloformer.loading.loader import PREFETCHED
+from yoloformer.loading.shares import Share, deal
 from yoloformer.model.network import YoloFormer
+from yoloformer.support.errors import UserError
 from yoloformer.training.distributed import ProcessGroup
-from yoloformer.training.pretrained import freeze_first_layers
 
-PROBE_IMAGES, PROBE_SIZE = 2, 64
+PROBE_IMAGES = 2
+PROBE_SIZE = 64
 PEAK_OVER_KEPT = 1.15  # backward holds a layer's gradients beside what forward kept
 COPIES_OF_PREDICTIONS = 4  # in the loss
 COPIES_OF_WEIGHTS = 8  # with the EMA, the gradient, the optimizer's state, and a checkpoint or a fast path's proof
 JOINED_SHARE_OF_MEMORY = 0.5
 MAX_JOINED_PIXELS = 128 * 416**2  # more gains nothing, and cuDNN refuses tensors of 2**31 values
-CGROUP_LIMIT, SHARED_MEMORY = Path("/sys/fs/cgroup/memory.max"), Path("/dev/shm")
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,7 @@ class Footprint:
     def of(cls, network: YoloFormer, config: ResolvedConfig, dtype: torch.dtype) -> "Footprint":
         """Counts what autograd keeps of two tiny images, on a CPU in float32, and scales that up."""
         network = copy.deepcopy(network)
-        if isinstance(network.backbone, TimmBackbone):
-            freeze_first_layers(network.backbone, config.optimizer.frozen_stride)
+        network.backbone.freeze(config.optimizer.frozen_stride)
         weights = {tensor.untyped_storage().data_ptr(): tensor.numel() for tensor in network.state_dict().values()}
         kept: dict[int, int] = {}
 
@@ -83,10 +83,12 @@ def fitting_shares(footprint: Footprint, config: ResolvedConfig, group: ProcessG
     memory = min(group.all_gather(device_memory(group.device) // group.all_gather(place).count(place)))
     # A GPU waits for the host to launch a small pass's kernels. A CPU is quicker when a pass stays in its caches.
     joined = min(footprint.max_images(JOINED_SHARE_OF_MEMORY * memory), MAX_JOINED_PIXELS // config.image_size**2)
+    if group.device.type == "cpu":
+        joined = 0
     max_images = footprint.max_images(memory)
-    if max_images and (shares := deal(config, group.world_size, max_images, joined * (group.device.type != "cpu"))):
+    if max_images and (shares := deal(config, group.world_size, max_images, joined)):
         return shares
-    images = -(-config.norm_batch // group.world_size)
+    images = math.ceil(config.norm_batch / group.world_size)
     raise UserError(
         f"A worker would hold {images} images of {config.image_size} px at once, which take about "
         f"{footprint.of_images(images) / 1e9:,.1f} GB, and has {memory / 1e9:,.1f} GB on {group.device}. "
@@ -104,7 +106,7 @@ def way_to_fit(config: ResolvedConfig, world_size: int, max_images: int, is_new:
                 ways.append(f"set --norm-batch {size}, which keeps the batch size")
                 break
     if max_images:
-        ways.append(f"use --workers {-(-config.norm_batch // max_images)} or more, each with that much memory")
+        ways.append(f"use --workers {math.ceil(config.norm_batch / max_images)} or more, each with that much memory")
     advice = ", or ".join(ways) or ("lower --image-size or --model.size" if is_new else "use a device with more memory")
     return f"{advice[0].upper()}{advice[1:]}."
 

@@ -1,30 +1,37 @@
 """A run's progress, and the rows of its `metrics.jsonl`."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from yoloformer.data.sampler import steps_per_epoch
 from yoloformer.evaluation.voc import VocScores
-from yoloformer.model.loss import LOSS_NAMES
+from yoloformer.loading.sampler import steps_per_epoch
 from yoloformer.training.checkpoints import Progress
 from yoloformer.training.lease import RunLease
 from yoloformer.training.optimizers import lr_schedule
 from yoloformer.training.run import Job
 from yoloformer.training.trainer import PendingStep, StepResult
 
-ROWS_PER_RUN, MAX_STEPS_PER_ROW = 50, 200
+ROWS_PER_RUN = 50
+MAX_STEPS_PER_ROW = 200
 
 
 class MetricLogger:
     """Counts a step only when its result is read, which can be after the next one has been launched."""
 
-    def __init__(self, job: Job, lease: RunLease, progress: Progress, total_steps: int) -> None:
-        self.job, self.lease, self.progress, self.total_steps = job, lease, progress, total_steps
+    def __init__(
+        self, job: Job, lease: RunLease, progress: Progress, total_steps: int, loss_names: tuple[str, ...]
+    ) -> None:
+        self.loss_names = loss_names
+        self.job = job
+        self.lease = lease
+        self.progress = progress
+        self.total_steps = total_steps
         self.steps_per_epoch = steps_per_epoch(job.dataset.size("train"), job.config.batch_size)
-        self.steps_per_row = min(-(-total_steps // ROWS_PER_RUN), MAX_STEPS_PER_ROW)
+        self.steps_per_row = min(math.ceil(total_steps / ROWS_PER_RUN), MAX_STEPS_PER_ROW)
         self.unread: deque[tuple[PendingStep, dict[str, float]]] = deque()
         self._ticked_at = time.monotonic()
         self._write()
@@ -34,13 +41,14 @@ class MetricLogger:
         self.unread.append((pending, {"steps": 1.0, "seconds": self.tick(), "waited": waited}))
 
     def read_oldest_step(self) -> StepResult:
-        progress, (pending, sums) = self.progress, self.unread.popleft()
+        progress = self.progress
+        (pending, sums) = self.unread.popleft()
         result = pending.result()
         sums["seconds"] += self.tick()
         progress.step += 1
         if result.finite:
             progress.skipped_in_a_row = 0
-            sums |= dict(zip(LOSS_NAMES, result.losses, strict=True), finite=1, gradient_norm=result.gradient_norm)
+            sums |= dict(result.losses, finite=1, gradient_norm=result.gradient_norm)
         else:
             progress.skipped += 1
             progress.skipped_in_a_row += 1
@@ -64,7 +72,8 @@ class MetricLogger:
         return seconds
 
     def _window_means(self) -> dict[str, float]:
-        window, config = self.progress.window, self.job.config
+        window = self.progress.window
+        config = self.job.config
         row = {
             "lr": config.optimizer.lr * lr_schedule(self.progress.step - 1, self.total_steps, config.optimizer.warmup),
             "images_per_second": config.batch_size * window["steps"] / window["seconds"],
@@ -72,7 +81,7 @@ class MetricLogger:
             "skipped_steps": self.progress.skipped,
         }
         if finite := window.get("finite"):
-            losses = {f"loss/{name}": window[name] / finite for name in LOSS_NAMES}
+            losses = {f"loss/{name}": window[name] / finite for name in self.loss_names}
             row |= {"loss": sum(losses.values()), **losses, "gradient_norm": window["gradient_norm"] / finite}
         return row
 

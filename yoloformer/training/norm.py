@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from yoloformer.support.torch_internals import foreach_copy_
+
 
 class AdoptedBatchNorm(nn.BatchNorm2d):
     """Takes over the parameters and buffers of `norm`, under the same names, and differs from it only in training."""
@@ -64,4 +66,4 @@ class RunningStatistics:
         self._load(torch.where(finite, total, self._before))
 
     def _load(self, values: Tensor) -> None:
-        torch._foreach_copy_(self._buffers, values.split(self._sizes))
+        foreach_copy_(self._buffers, values.split(self._sizes))

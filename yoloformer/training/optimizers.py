@@ -3,65 +3,62 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from yoloformer.config import ResolvedConfig
 from yoloformer.model.network import YoloFormer
+from yoloformer.model.parameters import Role, is_kernel, linear_weights
+from yoloformer.support.torch_internals import step_unless
 from yoloformer.training.muon import Muon
-
-NOT_FOR_MUON = ("head.output.", "head.class_output.", "backbone.stem.", "backbone.body.")
 
 
 def lr_schedule(step: int, total_steps: int, warmup: float) -> float:
-    """The share of the peak rate: a line from 0 up to 1, then a cosine down to 0."""
+    """The learning rate as a share of its peak: linear warm-up from 0, then cosine annealing to 0."""
     done = (step + 0.5) / total_steps
-    return done / warmup if done < warmup else (1 + math.cos(math.pi * (done - warmup) / (1 - warmup))) / 2
+    if done < warmup:
+        return done / warmup
+    return (1 + math.cos(math.pi * (done - warmup) / (1 - warmup))) / 2
 
 
 class Optimizers:
     """The network's optimizers as one. Its parameters must have gradients."""
 
     def __init__(self, network: YoloFormer, config: ResolvedConfig, muon_dtype: torch.dtype) -> None:
-        self.settings = settings = config.optimizer
-        decay = config.regularizer.l2
-        for_muon: list[Tensor] = []
-        grouped = defaultdict(list)
+        settings = config.optimizer
+        self.warmup = settings.warmup
         self.parameters = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
-        for name, parameter in self.parameters.items():
-            is_kernel = parameter.ndim == 4
-            if settings.name == "muon" and is_kernel and not name.startswith(NOT_FOR_MUON):
-                for_muon.append(parameter)
-            else:
-                scale = settings.backbone_lr_scale if name.startswith("backbone.body.") else 1
-                grouped[settings.lr * scale, decay * is_kernel].append(parameter)
-        groups = [{"params": members, "lr": lr, "weight_decay": wd} for (lr, wd), members in grouped.items()]
+        for_muon, groups = _sort_parameters(network, config)
         fused = (
             torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
             if settings.name == "sgd"
             else torch.optim.AdamW(groups, betas=(settings.momentum, 0.99), fused=True)
         )
         # A skipped step makes the state, which SGD would leave unset if its first real step were skipped.
-        _step(fused, torch.ones((), device=next(network.parameters()).device))
+        step_unless(fused, torch.ones((), device=network.device))
         self.parts: list[torch.optim.Optimizer] = [fused]
         if for_muon:
-            self.parts.append(Muon(for_muon, settings.muon_lr, settings.momentum, decay, muon_dtype))
+            self.parts.append(Muon(for_muon, settings.muon_lr, settings.momentum, config.regularizer.l2, muon_dtype))
         self.param_groups = [group for part in self.parts for group in part.param_groups]
         self.peaks = [group["lr"] for group in self.param_groups]
         self.load_state({})
 
     def step(self, step: int, total_steps: int, finite: Tensor) -> None:
         """Changes nothing unless `finite`, which stays on the device."""
-        factor = lr_schedule(step, total_steps, self.settings.warmup)
+        factor = lr_schedule(step, total_steps, self.warmup)
         for group, peak in zip(self.param_groups, self.peaks, strict=True):
             group["lr"] = peak * factor
         found_inf = (~finite).float()
         for part in self.parts:
-            _step(part, found_inf)
+            step_unless(part, found_inf)
 
     def state(self) -> dict[str, Tensor]:
-        """Keyed by `parameter name/slot`."""
+        """Keyed by `parameter name/slot`. The tensors are the optimizers' own, so that loading can fill them.
+
+        PyTorch's `get_optimizer_state_dict` gives the same, but imports all of distributed checkpointing for it.
+        """
         return {
             f"{name}/{slot}": value
             for name, parameter in self.parameters.items()
@@ -73,9 +70,26 @@ class Optimizers:
     def load_state(self, tensors: Mapping[str, Tensor]) -> None:
         """No tensors at all are the state before the first step."""
         for key, value in self.state().items():
-            value.copy_(tensors[key]) if tensors else value.zero_()
+            if tensors:
+                value.copy_(tensors[key])
+            else:
+                value.zero_()
 
 
-def _step(optimizer: torch.optim.Optimizer, found_inf: Tensor) -> None:
-    optimizer.found_inf = found_inf  # type: ignore[attr-defined]  # how GradScaler has a fused optimizer skip a step
-    optimizer.step()
+def _sort_parameters(network: YoloFormer, config: ResolvedConfig) -> tuple[list[Tensor], list[dict[str, Any]]]:
+    """The kernels for Muon, and groups of all other trained parameters by their rate and weight decay."""
+    settings = config.optimizer
+    decayed_linear = linear_weights(network) if config.regularizer.l2_linear else set()
+    for_muon: list[Tensor] = []
+    grouped = defaultdict(list)
+    for role, parameters in network.parameter_groups():
+        lr = settings.lr * (settings.backbone_lr_scale if role is Role.PRETRAINED else 1)
+        for parameter in parameters:
+            if not parameter.requires_grad:
+                continue
+            if settings.name == "muon" and role is Role.HIDDEN and is_kernel(parameter):
+                for_muon.append(parameter)
+            else:
+                decays = is_kernel(parameter) or parameter in decayed_linear
+                grouped[lr, config.regularizer.l2 if decays else 0.0].append(parameter)
+    return for_muon, [{"params": members, "lr": lr, "weight_decay": decay} for (lr, decay), members in grouped.items()]

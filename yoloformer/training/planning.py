@@ -1,5 +1,6 @@
 """Deciding a run's precision, whether to compile, and its number of steps."""
 
+import math
 import shutil
 import statistics
 import sys
@@ -10,10 +11,10 @@ from functools import partial
 from pathlib import Path
 
 from yoloformer.config import ResolvedConfig
-from yoloformer.data.loader import Batch
-from yoloformer.data.sampler import steps_per_epoch
-from yoloformer.devices import has_bfloat16
-from yoloformer.errors import UserError
+from yoloformer.loading.loader import Batch
+from yoloformer.loading.sampler import steps_per_epoch
+from yoloformer.support.devices import has_bfloat16
+from yoloformer.support.errors import UserError
 from yoloformer.training.checkpoints import Checkpoint, Checkpoints
 from yoloformer.training.defaults import epochs_between_validations
 from yoloformer.training.distributed import ProcessGroup
@@ -25,7 +26,10 @@ from yoloformer.training.validation import match_split, validation_dtype
 PIXELS_WORTH_COMPILING = {"cpu": 1e8, "cuda": 2e10}
 MINUTES_WORTH_COMPILING = {"cpu": 0.7, "cuda": 20}
 SHARE_OF_MISH_WITH_A_BACKBONE = 0.4
-WARM_UP_STEPS, MIN_TIMED_STEPS, TIMED_SHARE, MAX_TIMED_SECONDS = 2, 3, 0.04, 20
+WARM_UP_STEPS = 2
+MIN_TIMED_STEPS = 3
+TIMED_SHARE = 0.04
+MAX_TIMED_SECONDS = 20
 TIMED_IMAGES = 16
 CLOSING_SECONDS = 2
 ENDLESS = 10**9  # steps; a run so long keeps its learning rate near 0
@@ -44,7 +48,8 @@ def validation_interval(config: ResolvedConfig, total_steps: int, per_epoch: int
 
 def choose_precision(asked: str, group: ProcessGroup, saved: Plan | None = None) -> str:
     """One that every worker's device has. A resumed run keeps its own, unless they lack it or a flag has changed."""
-    device, bfloat16 = group.device.type, all(group.all_gather(has_bfloat16(group.device)))
+    device = group.device.type
+    bfloat16 = all(group.all_gather(has_bfloat16(group.device)))
     if asked == "float64" and device == "mps":
         raise UserError("--precision float64 does not run on MPS. Add --device cpu.")
     if asked == "bfloat16" and device == "cuda" and not bfloat16:
@@ -53,7 +58,9 @@ def choose_precision(asked: str, group: ProcessGroup, saved: Plan | None = None)
         return asked
     if saved and saved.device == device and (bfloat16 or saved.precision != "bfloat16"):
         return saved.precision
-    return "bfloat16" if bfloat16 else "float16" if device == "cuda" else "float32"
+    if bfloat16:
+        return "bfloat16"
+    return "float16" if device == "cuda" else "float32"
 
 
 def should_compile(job: Job, group: ProcessGroup, precision: str, saved: Plan | None) -> bool:
@@ -74,7 +81,8 @@ def _has_compiler() -> bool:
 
 
 def _worth_compiling(job: Job, group: ProcessGroup) -> bool:
-    config, device = job.config, group.device.type
+    config = job.config
+    device = group.device.type
     share = SHARE_OF_MISH_WITH_A_BACKBONE if device == "cpu" and config.model.backbone else 1
     if config.minutes:
         return config.minutes * share >= MINUTES_WORTH_COMPILING[device]
@@ -84,7 +92,9 @@ def _worth_compiling(job: Job, group: ProcessGroup) -> bool:
 
 def steps_in_time(job: Job, trainer: Trainer, batches: Iterator[list[Batch]], first: Checkpoint) -> int:
     """How many steps fit into --minutes, by a short timing. It leaves `first` loaded again."""
-    config, dataset, group = job.config, job.dataset, trainer.group
+    config = job.config
+    dataset = job.dataset
+    group = trainer.group
     step_seconds = _time_steps(job, trainer, batches)
     sample = min(TIMED_IMAGES * group.world_size, dataset.size("train"))
 
@@ -104,7 +114,7 @@ def steps_in_time(job: Job, trainer: Trainer, batches: Iterator[list[Batch]], fi
     step_seconds *= 1 + stolen_seconds / (job.placement.checkpoint_minutes * 60)
     per_epoch = steps_per_epoch(dataset.size("train"), config.batch_size)
     unchecked = max(1, int(budget / step_seconds))
-    validations = -(-unchecked // validation_interval(config, unchecked, per_epoch))
+    validations = math.ceil(unchecked / validation_interval(config, unchecked, per_epoch))
     return group.broadcast(max(1, int(budget / (step_seconds + validations * validation_seconds / unchecked))))
 
 

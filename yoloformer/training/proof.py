@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
-from yoloformer.data.loader import Batch
+from yoloformer.loading.loader import Batch
+from yoloformer.support.torch_internals import foreach_zero_, tree_map_only
 from yoloformer.training.trainer import Trainer
 
 MIN_ROUNDING = 2**-11  # a GPU's float32 convolutions round their inputs this much
-ALLOWED_NOISES, ALLOWED_SHARE = 3, 0.02
+ALLOWED_NOISES = 3
+ALLOWED_SHARE = 0.02
 
 
 class Mismatch(Exception):
@@ -27,14 +28,16 @@ class Proof:
     """
 
     def __init__(self, trainer: Trainer, batch: Batch) -> None:
-        self.trainer, self.batch = trainer, batch.to(trainer.group.device)
+        self.trainer = trainer
+        self.batch = batch.to(trainer.group.device)
         generator = torch.Generator().manual_seed(0)
 
         def noise(like: Tensor) -> Tensor:
             return torch.randn(like.shape, generator=generator).to(like)
 
         self.state = {name: tensor.clone() for name, tensor in trainer.network.state_dict().items()}
-        rounded, rounding = dict(self.state), max(torch.finfo(trainer.dtype).eps / 2, MIN_ROUNDING)
+        rounded = dict(self.state)
+        rounding = max(torch.finfo(trainer.dtype).eps / 2, MIN_ROUNDING)
         for name, parameter in trainer.network.named_parameters():
             if not parameter.any():  # a branch that starts at zero would hide a fault in it
                 self.state[name] = 0.2 * noise(parameter) / parameter[0].numel() ** 0.5
@@ -57,7 +60,8 @@ class Proof:
                 raise Mismatch(f"{name} differs by {difference / _length(self.expected[name]):.0%}")
 
     def _run(self, state: dict[str, Tensor], batch: Batch, forced: bool = True) -> dict[str, Tensor]:
-        network, generator = self.trainer.network, torch.Generator(self.trainer.group.device).manual_seed(0)
+        network = self.trainer.network
+        generator = torch.Generator(self.trainer.group.device).manual_seed(0)
         names = {module: name for name, module in network.named_modules()}
         results: dict[str, Tensor] = {}
 
@@ -73,7 +77,7 @@ class Proof:
             return tree_map_only(Tensor, cut_one, outputs)
 
         network.load_state_dict(state)
-        torch._foreach_zero_(self.trainer.gradients())
+        foreach_zero_(self.trainer.gradients())
         hooks = [stage.register_forward_hook(cut) for stage in network.parts()]
         try:
             torch.stack([part.sum() for part in self.trainer.forward(batch)]).sum().backward()
@@ -93,7 +97,8 @@ class _Cut(torch.autograd.Function):
         ctx: Any, output: Tensor, value: Tensor, generator: torch.Generator, results: dict[str, Tensor], name: str
     ) -> Tensor:
         ctx.pull = torch.randn(output.shape, generator=generator, device=output.device) * output.numel() ** -0.5
-        ctx.results, ctx.name = results, name
+        ctx.results = results
+        ctx.name = name
         return torch.empty_like(output).copy_(value)
 
     @staticmethod

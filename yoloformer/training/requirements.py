@@ -1,9 +1,9 @@
 """What a run needs of its data and settings. These checks need no PyTorch, so a refusal comes at once."""
 
 from yoloformer.config import Config, Placement
-from yoloformer.data.dataset import Dataset
-from yoloformer.errors import UserError
-from yoloformer.storage import Location
+from yoloformer.dataset.reader import Dataset
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
 
 
 def check_settings(config: Config, placement: Placement) -> None:

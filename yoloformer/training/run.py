@@ -9,14 +9,14 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import yaml
 
-import yoloformer
+from yoloformer import __version__
 from yoloformer.config import Config, Placement, ResolvedConfig, differences
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.shards import checksum
-from yoloformer.documents import Document
-from yoloformer.errors import UserError, without_credentials
+from yoloformer.dataset.reader import Dataset
 from yoloformer.recipes import load_config
-from yoloformer.storage import Location
+from yoloformer.support.documents import Document
+from yoloformer.support.errors import UserError, without_credentials
+from yoloformer.support.outputs import require_writable
+from yoloformer.support.storage import Location, checksum
 from yoloformer.training.defaults import FIRST_RELEASE, filled_in, resolve
 
 SOURCE_DATASET = "dataset"
@@ -128,13 +128,9 @@ class Run:
 
         Without the dataset it cannot know what an unset setting would be, and passes over it.
         """
-        if self.location.is_file():
-            raise UserError(f"--out {self.location} is a file. Give a new folder.")
-        if (launch := self.read(Launch)) is None:
-            if any(e.base_name != SOURCE_DATASET and e.base_name[0] != "." for e in self.location.entries()):
-                raise UserError(f"--out {self.location} is not a run, and is not empty. Give a new folder.")
-            return
-        if self.never_stepped:
+        require_writable(self.location, "train", self._is_from_train)
+        launch = self.read(Launch)
+        if launch is None or self.never_stepped:
             return
         changes = []
         if self.config_file.is_file():
@@ -144,12 +140,18 @@ class Run:
         if changes:
             raise UserError(f"{self.location} holds another run: {'; '.join(changes)}. Choose another --out.")
 
+    def _is_from_train(self) -> bool:
+        return Launch.is_in(self.location) or self.location.visible() == [self.location / SOURCE_DATASET]
+
     def _changes(self, config: Config, dataset: Dataset | None, workers: int) -> list[str]:
         if dataset:
-            return differences(*(self.resolve(one, dataset, workers).flattened() for one in (self.config(), config)))
-        before, now = self.config().flattened(), config.flattened()
-        comparable = [name for name in now if {before[name], now[name]}.isdisjoint({None, "all"})]
-        return differences(*({name: values[name] for name in comparable} for values in (before, now)))
+            before = self.resolve(self.config(), dataset, workers).flattened()
+            return differences(before, self.resolve(config, dataset, workers).flattened())
+        before = self.config().flattened()
+        now = config.flattened()
+        unknown = (None, "all")
+        known = [name for name in now if before[name] not in unknown and now[name] not in unknown]
+        return differences({name: before[name] for name in known}, {name: now[name] for name in known})
 
     def resolve(self, config: Config, dataset: Dataset, workers: int) -> ResolvedConfig:
         """A setting that was unset at the run's first launch, and still is, keeps the value that it got then."""
@@ -157,7 +159,13 @@ class Run:
 
     def _saved_defaults(self) -> dict[str, Any] | None:
         launch = self.read(Launch)
-        return launch.defaults if launch and self.config_file.is_file() and not self.never_stepped else None
+        return launch.defaults if launch and self.has_begun else None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether its settings are fixed."""
+        is_claimed = not self.location.is_file() and Launch.is_in(self.location) and self.config_file.is_file()
+        return is_claimed and not self.never_stepped
 
     @property
     def never_stepped(self) -> bool:
@@ -168,7 +176,8 @@ class Run:
 
     def claim(self, config: Config, dataset: Dataset, placement: Placement, started: float | None = None) -> "Job":
         """Makes a new launch the only one that may write here, and saves its config with nothing left unset."""
-        resolved, saved = self.resolve(config, dataset, placement.workers[1]), self._saved_defaults()
+        resolved = self.resolve(config, dataset, placement.workers[1])
+        saved = self._saved_defaults()
         if self.never_stepped:
             (self.location / "checkpoints").remove()
             self.remove(Plan)
@@ -219,6 +228,6 @@ def shareable(config: Config) -> Config:
 
 def code_version() -> str:
     """The release, and a digest of the source that also tells apart uncommitted changes and uploads without git."""
-    package = Path(yoloformer.__file__).parent
+    package = Path(__file__).parents[1]
     source = b"".join(file.read_bytes() for file in sorted(package.rglob("*.py")))
-    return f"{yoloformer.__version__}+{checksum(source)[:10]}"
+    return f"{__version__}+{checksum(source)[:10]}"

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from yoloformer.model import mish
-from yoloformer.model.layers import ConvUnit
+from yoloformer.model.layers import ConvNormAct
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.norm import AdoptedBatchNorm
 
@@ -57,11 +57,9 @@ WITH_MISH = Kernels(_sums, _affine_mish, _through_mish, _input_gradient)
 
 @cache
 def _compiled_with_mish() -> Kernels:
-    from torch._inductor import config
-
-    config.cpp.vec_isa_ok = True  # trying out each instruction set would be a third of the wait
+    options = {"cpp.vec_isa_ok": True}  # trying out each instruction set would be a third of the wait
     kernels: list[Any] = list(WITH_MISH)
-    return Kernels(*(torch.compile(kernel, dynamic=True) for kernel in kernels))
+    return Kernels(*(torch.compile(kernel, dynamic=True, options=dict(options)) for kernel in kernels))
 
 
 def _pixels_abreast(x: Tensor) -> int:
@@ -107,10 +105,12 @@ class _Normalize(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
         x, mean, scale, shift, inverse_std = ctx.saved_tensors
-        rows, norm = _rows(x), ctx.norm
+        rows = _rows(x)
+        norm = ctx.norm
         inner = norm.kernels.through_activation(_rows(outer), rows, _spread(scale, x), _spread(shift, x))
         sums = norm.kernels.sums(inner, rows, _spread(mean, x))
-        bias_gradient, weight_gradient = _per_channel(sums[0], x), _per_channel(sums[1], x) * inverse_std
+        bias_gradient = _per_channel(sums[0], x)
+        weight_gradient = _per_channel(sums[1], x) * inverse_std
         # Every worker's input moved the shared statistics, so every worker's loss reaches it.
         along, across = norm.group.all_reduce(torch.stack([weight_gradient, bias_gradient])) / norm.count(x)
         slope = -along * inverse_std * scale
@@ -120,11 +120,19 @@ class _Normalize(torch.autograd.Function):
 
 
 class SyncBatchNorm(AdoptedBatchNorm):
-    """The workers of `group` hold `images` between them. It costs an all-reduce forward, and one backward."""
+    """Synchronized batch norm (SyncBN; Peng et al., 2018, "MegDet").
+
+    The workers of `group` hold `images` between them, in any shares. Each gets the output, the input's gradient and the
+    running statistics that stock batch norm would give on all of them together. The gradients of the weight and the
+    bias cover a worker's own images, for DDP to add up. It costs an all-reduce forward and one backward, so every
+    worker of `group` must make the same calls.
+    """
 
     def __init__(self, norm: nn.BatchNorm2d, group: ProcessGroup, images: int, with_mish: bool = False) -> None:
         super().__init__(norm)
-        self.group, self.images, self.with_mish = group, images, with_mish
+        self.group = group
+        self.images = images
+        self.with_mish = with_mish
         self.kernels = _compiled_with_mish() if with_mish else PLAIN
         # A method, since a child module would put the tensors that it shares into the state a second time.
         self.stock_forward = nn.SyncBatchNorm.convert_sync_batchnorm(norm, group.handle).forward
@@ -155,7 +163,8 @@ class SyncBatchNorm(AdoptedBatchNorm):
         squares = _per_channel(sums[1], x).double() + pivot * total
         mean, mean_square = self.group.all_reduce(torch.stack([total, squares])) / count
         var = (mean_square - mean * mean).clamp(min=0)
-        mean, var = mean.to(pivot.dtype), var.to(pivot.dtype)
+        mean = mean.to(pivot.dtype)
+        var = var.to(pivot.dtype)
         self.running_mean.lerp_(mean, self.momentum)
         self.running_var.lerp_(var * (count / (count - 1)), self.momentum)
         return mean, var
@@ -170,7 +179,7 @@ def fuse_norms_with_mish(
     alone = SyncBatchNorm(nn.BatchNorm2d(16), ProcessGroup(group.device, group.cores), len(sample), with_mish=True)
     alone(sample).backward(torch.ones_like(sample))
     for unit in list(network.modules()):
-        if isinstance(unit, ConvUnit) and isinstance(unit.activation, mish.Mish):
+        if isinstance(unit, ConvNormAct) and isinstance(unit.activation, mish.Mish):
             assert isinstance(unit.norm, nn.BatchNorm2d)
             undo.callback(unit.add_module, "norm", unit.norm)
             undo.callback(unit.add_module, "activation", unit.activation)

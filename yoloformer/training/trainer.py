@@ -11,20 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from yoloformer.config import ResolvedConfig
-from yoloformer.data.loader import Batch
-from yoloformer.data.shares import Share
-from yoloformer.devices import HostCopy, autocast
-from yoloformer.model.backbone import TimmBackbone
-from yoloformer.model.head import Predictions
-from yoloformer.model.loss import LOSS_NAMES, detection_loss
+from yoloformer.loading.loader import Batch
+from yoloformer.loading.shares import Share
+from yoloformer.model.heads.base import Outputs
 from yoloformer.model.network import YoloFormer
+from yoloformer.support.devices import HostCopy, autocast
+from yoloformer.support.torch_internals import GROWTH_TRACKER, foreach_zero_
 from yoloformer.training.checkpoints import Checkpoint, Progress
 from yoloformer.training.distributed import ProcessGroup, data_parallel
 from yoloformer.training.ema import EMA
 from yoloformer.training.ghost_norm import GhostBatchNorm
 from yoloformer.training.norm import RunningStatistics, replace_norms
 from yoloformer.training.optimizers import Optimizers
-from yoloformer.training.pretrained import freeze_first_layers, keep_depthwise_in_float32
 from yoloformer.training.sync_norm import SyncBatchNorm
 
 STEPS_BEFORE_SCALING_UP = 1000
@@ -38,7 +36,8 @@ class Requests(NamedTuple):
 
 
 class StepResult(NamedTuple):
-    losses: list[float]
+    losses: dict[str, float]
+    """Under the head's names."""
     gradient_norm: float
     finite: bool
     """If not, the step changed nothing."""
@@ -48,7 +47,7 @@ class StepResult(NamedTuple):
     @property
     def culprit(self) -> str:
         """What was not finite."""
-        values = {f"{name} loss": loss for name, loss in zip(LOSS_NAMES, self.losses, strict=True)}
+        values = {f"{name} loss": loss for name, loss in self.losses.items()}
         values["gradient"] = self.gradient_norm
         return next((name for name, value in values.items() if not math.isfinite(value)), "variance of a layer")
 
@@ -56,13 +55,15 @@ class StepResult(NamedTuple):
 class PendingStep:
     """A step that the device may still be working on."""
 
-    def __init__(self, values: Tensor) -> None:
+    def __init__(self, loss_names: tuple[str, ...], values: Tensor) -> None:
+        self._loss_names = loss_names
         self._values = HostCopy(values)
 
     def result(self) -> StepResult:
         """Waits for this step, and not for those that were queued after it."""
         *losses, stop, save, gradient_norm, finite = self._values.wait().tolist()
-        return StepResult(losses, gradient_norm, finite > 0, Requests(stop > 0, save > 0))
+        named = dict(zip(self._loss_names, losses, strict=True))
+        return StepResult(named, gradient_norm, finite > 0, Requests(stop > 0, save > 0))
 
 
 class Trainer:
@@ -71,15 +72,15 @@ class Trainer:
     def __init__(
         self, network: YoloFormer, config: ResolvedConfig, group: ProcessGroup, shares: Sequence[Share], precision: str
     ) -> None:
-        self.config, self.group, self.share = config, group, shares[group.rank]
+        self.config = config
+        self.group = group
+        self.share = shares[group.rank]
         self.dtype: torch.dtype = getattr(torch, precision)
         weights_dtype = torch.promote_types(self.dtype, torch.float32)
         self.network = network.to(group.device, weights_dtype)
         self.ema = EMA(network, config.optimizer.average)
-        if isinstance(network.backbone, TimmBackbone):
-            freeze_first_layers(network.backbone, config.optimizer.frozen_stride)
-            if group.device.type == "cpu" and self.dtype != weights_dtype:
-                keep_depthwise_in_float32(network.backbone)
+        network.backbone.freeze(config.optimizer.frozen_stride)
+        network.backbone.adapt_to(group.device, self.dtype)
 
         self.norm_group = group.subgroup([share.ranks for share in shares])
         if self.share.is_shared:
@@ -97,7 +98,7 @@ class Trainer:
         self.parallel: DistributedDataParallel | None = None
 
         # All that workers exchange besides gradients: one all-reduce, which backward hides too.
-        sizes = [len(LOSS_NAMES), len(Requests._fields), self.statistics.size]
+        sizes = [len(network.head.loss_names), len(Requests._fields), self.statistics.size]
         self._totals = self.parameters[0].new_zeros(sum(sizes))
         self._losses, self._requests, self._running = self._totals.split(sizes)
 
@@ -128,9 +129,10 @@ class Trainer:
         self.scaler.update()
         self.statistics.end_step(self._running, finite)
         self.ema.update(step, total_steps, finite)
-        return PendingStep(torch.cat([self._losses, self._requests, norm.view(1), finite.view(1)]))
+        values = torch.cat([self._losses, self._requests, norm.view(1), finite.view(1)])
+        return PendingStep(self.network.head.loss_names, values)
 
-    def forward(self, batch: Batch) -> Predictions:
+    def forward(self, batch: Batch) -> Outputs:
         with autocast(self.group.device, self.dtype):
             return (self.parallel or self.network)(batch.images, batch.noise)
 
@@ -139,7 +141,7 @@ class Trainer:
 
     def _accumulate_gradients(self, batches: Sequence[Batch], requests: Requests) -> None:
         """Leaves the step's gradient in the parameters, and its totals in `_totals`, on every worker."""
-        torch._foreach_zero_([*self.gradients(), self._totals])
+        foreach_zero_([*self.gradients(), self._totals])
         for slot, is_requested in zip(self._requests, requests, strict=True):
             slot.fill_(is_requested)
         self.statistics.begin_step()
@@ -155,12 +157,13 @@ class Trainer:
 
     def _loss(self, batch: Batch) -> Tensor:
         """A pass's part of the step's loss, scaled for backward. It adds to `_totals`."""
-        batch, share, config = batch.to(self.group.device), self.share, self.config
-        sums = detection_loss(
-            self.forward(batch), batch.targets, self.network.head.anchors, config.image_size, config.loss
-        )
+        batch = batch.to(self.group.device)
+        share = self.share
+        config = self.config
+        sums = self.network.head.loss(self.forward(batch), batch.targets, config.image_size, config.loss)
         # By micro-batch, since each is divided by its own positives.
-        losses, positives = (by_image.unflatten(0, (share.per_pass, -1)).sum(1) for by_image in sums)
+        losses = sums.losses.unflatten(0, (share.per_pass, -1)).sum(1)
+        positives = sums.positives.unflatten(0, (share.per_pass, -1)).sum(1)
         positives = self.norm_group.all_reduce(positives).clamp(min=1)
         losses = (losses / positives.unsqueeze(1)).sum(0) / config.micro_batches
         self._losses += losses.detach()
@@ -174,7 +177,7 @@ class Trainer:
         scaler = torch.amp.GradScaler(
             self.group.device.type, growth_interval=STEPS_BEFORE_SCALING_UP, enabled=self.dtype == torch.float16
         )
-        saved = {"scale": progress.loss_scale, "_growth_tracker": progress.steps_at_loss_scale}
+        saved = {"scale": progress.loss_scale, GROWTH_TRACKER: progress.steps_at_loss_scale}
         scaler.load_state_dict(scaler.state_dict() | saved)
         return scaler
 
@@ -182,7 +185,8 @@ class Trainer:
         """Its tensors are the trainer's own, which the next step changes."""
         progress = progress.model_copy(deep=True)
         if scaling := self.scaler.state_dict():
-            progress.loss_scale, progress.steps_at_loss_scale = scaling["scale"], scaling["_growth_tracker"]
+            progress.loss_scale = scaling["scale"]
+            progress.steps_at_loss_scale = scaling[GROWTH_TRACKER]
         network = self.network.state_dict()
         for name in network:
             if name.endswith("num_batches_tracked"):  # nothing reads it, and it would count this worker's passes
@@ -192,7 +196,7 @@ class Trainer:
             "average": self.ema.network.state_dict(),
             "optimizer": self.optimizers.state(),
         }
-        return Checkpoint(self.network.blueprint, progress, state)
+        return Checkpoint(self.network.spec, progress, state)
 
     def load(self, checkpoint: Checkpoint) -> None:
         state = checkpoint.state

@@ -5,12 +5,13 @@ from itertools import chain
 
 import torch
 
-from yoloformer.data.dataset import Dataset
-from yoloformer.data.shares import share_of
+from yoloformer.dataset.reader import Dataset
 from yoloformer.evaluation.scoring import detect_rows
 from yoloformer.evaluation.voc import Matches, match
 from yoloformer.inference.backends import TorchBackend, torch_backend
 from yoloformer.inference.detector import Detector
+from yoloformer.loading.cache import cached_splits
+from yoloformer.loading.shares import share_of
 from yoloformer.model.network import YoloFormer
 from yoloformer.training.distributed import ProcessGroup
 from yoloformer.training.trainer import Trainer
@@ -30,10 +31,10 @@ def match_split(
     images: int | None = None,
 ) -> list[Matches]:
     """Of all images, on every worker. `images` limits them to the split's first few."""
-    (rows,) = dataset.cached(split)
+    (rows,) = cached_splits(dataset, split)
     everyone = range(len(rows))[:images]
     mine = (rows[index] for index in everyone[share_of(len(everyone), group.rank, group.world_size)])
     # On a GPU, folding a copy would take longer than it saves.
     backend = torch_backend(copy.deepcopy(network)) if group.device.type == "cpu" else TorchBackend(network, dtype)
-    found = detect_rows(Detector(backend), mine, dataset.manifest, group.cores)
-    return list(chain.from_iterable(group.all_gather([match(*pair) for pair in found])))
+    scored = detect_rows(Detector(backend), mine, dataset.manifest, group.cores)
+    return list(chain.from_iterable(group.all_gather([match(*pair) for pair in scored])))

@@ -1,15 +1,20 @@
 """Readying one worker: from a job and its latest checkpoint to a trainer that can take the next step."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import cv2
 import torch
 
-from yoloformer.data.loader import Batch, TrainingBatches
-from yoloformer.devices import keep_freed_memory, require_trainable
-from yoloformer.errors import UserError
+from yoloformer.loading.cache import cached_splits
+from yoloformer.loading.loader import Batch, TrainingBatches
 from yoloformer.model.network import YoloFormer
+from yoloformer.support.allocator import keep_freed_memory, release_freed_memory
+from yoloformer.support.devices import require_trainable
+from yoloformer.support.errors import UserError
+from yoloformer.support.process_state import log_level
 from yoloformer.training import fast_paths, memory, planning
 from yoloformer.training.checkpoints import Checkpoint, Checkpoints
 from yoloformer.training.distributed import ProcessGroup
@@ -28,8 +33,8 @@ class Worker:
     notes: list[str]
 
     def batches(self, total_steps: int) -> TrainingBatches:
-        blocks = self.trainer.network.backbone.block_count
-        return TrainingBatches.of(self.job.config, self.job.dataset, total_steps, blocks, self.trainer.share)
+        backbone = self.trainer.network.backbone.spec
+        return TrainingBatches.of(self.job.config, self.job.dataset, total_steps, backbone, self.trainer.share)
 
     def steps(self, first: int, total_steps: int) -> Iterator[list[Batch]]:
         return self.batches(total_steps).steps(first, self.loaders, pinned=self.trainer.group.device.type == "cuda")
@@ -38,14 +43,17 @@ class Worker:
 def start_worker(job: Job, group: ProcessGroup) -> tuple[Worker, Plan, Checkpoint]:
     """The worker, with the checkpoint loaded; and the plan that all workers have agreed on."""
     require_trainable(group.device)
-    checkpoint, saved = _agreed_checkpoint(job, group), group.broadcast(job.run.read(Plan))
+    checkpoint = _agreed_checkpoint(job, group)
+    saved = group.broadcast(job.run.read(Plan))
     precision = planning.choose_precision(job.placement.precision, group, saved)
     worker = _build(job, group, checkpoint, precision)
     if saved and saved.precision != precision:
         worker.notes.append(f"The run was in {saved.precision}, and goes on in {precision}.")
-    job.dataset.cached("val", "test")  # now, so that validation never needs the store
+    cached_splits(job.dataset, "val", "test")  # now, so that validation never needs the store
 
-    trainer, batch, fast_path = worker.trainer, worker.batches(planning.ENDLESS)[0], None
+    trainer = worker.trainer
+    batch = worker.batches(planning.ENDLESS)[0]
+    fast_path = None
     if planning.should_compile(job, group, precision, saved):
         trainer.load(checkpoint)
         fast_path, notes = fast_paths.adopt_fastest(trainer, fast_paths.candidates(trainer), batch)
@@ -68,10 +76,11 @@ def usual_loaders(group: ProcessGroup) -> int:
 
 
 def _build(job: Job, group: ProcessGroup, checkpoint: Checkpoint, precision: str) -> Worker:
-    config, notes = job.config, []
+    config = job.config
+    notes = []
     wanted_loaders = usual_loaders(group) if job.placement.loaders is None else job.placement.loaders
     _share_cores(group, wanted_loaders)
-    network = YoloFormer(checkpoint.blueprint)
+    network = YoloFormer(checkpoint.spec)
     footprint = memory.Footprint.of(network, config, getattr(torch, precision))
     shares = memory.fitting_shares(footprint, config, group, is_new=checkpoint.progress.step == 0)
     if (sharers := max(len(share.ranks) for share in shares)) > 1:
@@ -85,6 +94,20 @@ def _build(job: Job, group: ProcessGroup, checkpoint: Checkpoint, precision: str
             "To load faster, enlarge it, as with Docker's --shm-size."
         )
     return Worker(job, Trainer(network, config, group, shares, precision), loaders, notes)
+
+
+@contextmanager
+def restoring_the_process(device: torch.device) -> Iterator[None]:
+    """Afterwards puts back all that `start_worker` and training change of the process."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(cv2.setNumThreads, cv2.getNumThreads())
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(log_level("torch.utils.cpp_extension", logging.ERROR))  # it remarks on the absence of CUDA
+        if device.type == "cpu":
+            stack.callback(release_freed_memory)
+        yield
 
 
 def _share_cores(group: ProcessGroup, loaders: int) -> None:

@@ -1,0 +1,24 @@
+"""Every private name of Ray that we use. tests/test_internals.py checks each, and that there is no other."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray._private import ray_constants, state
+
+from yoloformer.support.process_state import attribute, environment
+
+
+@contextmanager
+def starting_on_loopback() -> Iterator[None]:
+    """The variable is for Ray's own processes. This one read it when Ray was imported, which may have been long ago."""
+    with (
+        environment(**{ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        attribute(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def autoscaler_node_groups() -> list[tuple[dict[str, float], int]]:
+    """The resources of each kind of node, and how many the autoscaler may start, or -1 for any number."""
+    config = state.state.get_cluster_config()
+    return [(dict(group.resources), group.max_count) for group in config.node_group_configs] if config else []

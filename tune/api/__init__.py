@@ -1,0 +1,1 @@
+"""The public calls for sweeps, reports and tracking."""

@@ -1,0 +1,1 @@
+"""The public calls that need neither Ray nor MLflow, and what all public calls share."""

@@ -1,0 +1,111 @@
+"""`yoloformer.evaluate`."""
+
+import json
+import re
+from dataclasses import replace
+
+import msgspec
+
+from yoloformer.api.calls import Device, Place, public_call
+from yoloformer.config import Count, Fraction
+from yoloformer.dataset.classes import match_classes
+from yoloformer.dataset.reader import Dataset
+from yoloformer.evaluation.coco_results import coco_results
+from yoloformer.evaluation.detection_files import read_detections
+from yoloformer.evaluation.ground_truth import GroundTruth
+from yoloformer.evaluation.scores import ErrorAnalysis, ScoredSplit, Scores
+from yoloformer.formats.record import Split
+from yoloformer.model.files import model_file
+from yoloformer.pages.render import PAGE_NAME, holds_page_of
+from yoloformer.support.errors import UserError
+from yoloformer.support.outputs import require_writable
+from yoloformer.support.storage import Location
+from yoloformer.support.terminal import progress_bar
+
+SCORES_NAME = "scores.json"
+RESULTS_STEM = "coco-results"
+
+
+class BelowThreshold(UserError):
+    """The mAP is below `fail_under`."""
+
+    def __init__(self, scores: Scores, threshold: float) -> None:
+        super().__init__(f"The mAP on {scores.split} is {scores.voc:.4f}, which is below {threshold:g}.")
+        self.scores = scores
+
+
+@public_call
+def evaluate(
+    dataset: Place,
+    *,
+    model: Place | None = None,
+    detections: Place | None = None,
+    split: Split | None = None,
+    iou: Fraction = 0.5,
+    out: Place | None = None,
+    fail_under: Fraction | None = None,
+    image_size: Count | None = None,
+    device: Device = "auto",
+) -> Scores:
+    """Scores a model, or saved detections, on a dataset's `test` split, or else on `val`.
+
+    `model` is a run, a weights file or an export. `detections` is a detections.jsonl or COCO's results JSON. `out` gets
+    a page that explains the errors. An mAP below `fail_under` raises `BelowThreshold`, which holds the scores.
+    """
+    given = model or detections
+    if given is None or (model and detections):
+        raise UserError("Give either --model or --detections.")
+    source = Location.of(given)
+    data = Dataset.open(dataset)
+    chosen_split = data.split_to_score(split)
+    folder = Location.of(out) if out else None
+    if folder:
+        claimed = [folder / PAGE_NAME, folder / SCORES_NAME, folder / f"{RESULTS_STEM}.json"]
+        require_writable(folder, "eval", lambda: holds_page_of(folder, "eval"), claimed)
+
+    scored = _detect(data, chosen_split, source, device, image_size) if model else _read(data, chosen_split, source)
+    scores = Scores.of(scored, iou)
+    if folder:
+        scores = _save(folder, source.name, scored, scores)
+    if fail_under is not None and scores.voc < fail_under:
+        raise BelowThreshold(scores, fail_under)
+    return scores
+
+
+def _read(dataset: Dataset, split: str, file: Location) -> ScoredSplit:
+    rows = list(dataset.labels(split))
+    detections, notes = read_detections(file, rows, dataset.manifest, split)
+    return ScoredSplit(dataset, split, [GroundTruth.of(row) for row in rows], detections, notes)
+
+
+def _detect(dataset: Dataset, split: str, model: Location, device: str, image_size: int | None) -> ScoredSplit:
+    file = model_file(model)  # before PyTorch, which takes seconds to import
+    from yoloformer.evaluation.scoring import detect_rows
+    from yoloformer.inference.detector import Detector
+
+    detector = Detector.load(file, device, image_size)
+    labels = match_classes(dataset.classes, detector.classes)
+    unknown = [name for name, label in zip(dataset.classes, labels, strict=True) if label < 0]
+    if unknown == dataset.classes:
+        shown = ", ".join(detector.classes[:5])
+        raise UserError(f"The model's classes ({shown}) are none of those of {dataset.location}.")
+    pairs = detect_rows(detector, dataset.rows(split), dataset.manifest)
+    with progress_bar("Scoring", dataset.size(split), pairs) as tracked:
+        ground_truths, detections = zip(*tracked, strict=True)
+    notes = [f"The model lacks these classes, which score 0: {', '.join(unknown)}."] if unknown else []
+    return ScoredSplit(dataset, split, ground_truths, detections, notes)
+
+
+def _save(out: Location, name: str, scored: ScoredSplit, scores: Scores) -> Scores:
+    from yoloformer.pages.evaluation_page import write_evaluation_page  # loads the charts, which takes a second
+
+    dataset = scored.dataset
+    analysis = ErrorAnalysis.of(scored, scores.iou)
+    write_evaluation_page(out, name, dataset, scores, analysis)
+    scores = replace(scores, analysis=analysis, page=out / PAGE_NAME)
+    (out / SCORES_NAME).write_bytes(json.dumps(scores.as_json(), indent=1).encode())
+    by_source = coco_results(dataset.labels(scored.split), scored.detections, dataset.manifest, scored.split)
+    for source, results in by_source.items():
+        suffix = "-" + re.sub(r"[^\w.-]", "_", source) if len(by_source) > 1 else ""
+        (out / f"{RESULTS_STEM}{suffix}.json").write_bytes(msgspec.json.encode(results))
+    return scores

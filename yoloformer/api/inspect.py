@@ -1,0 +1,21 @@
+"""`yoloformer.inspect`."""
+
+from yoloformer.api.calls import Place, public_call
+from yoloformer.dataset.reader import Dataset
+from yoloformer.pages.render import PAGE_NAME, holds_page_of
+from yoloformer.support.outputs import require_writable
+from yoloformer.support.storage import Location
+
+
+@public_call
+def inspect(dataset: Place, *, out: Place | None = None) -> Dataset:
+    """Opens a prepared dataset, and checks that its shards are there. `out` gets a page with charts and galleries."""
+    data = Dataset.open(dataset)
+    data.check_shards()
+    if out:
+        folder = Location.of(out)
+        require_writable(folder, "inspect", lambda: holds_page_of(folder, "inspect"), [folder / PAGE_NAME])
+        from yoloformer.pages.dataset_page import write_dataset_page  # loads the augmentation, which takes seconds
+
+        write_dataset_page(data, folder)
+    return data

@@ -1,1 +1,0 @@
-"""Building datasets, and turning them into training batches."""

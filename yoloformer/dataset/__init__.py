@@ -1,0 +1,1 @@
+"""Building a prepared dataset from its sources, and opening one."""

@@ -1,0 +1,137 @@
+"""The steps that build a dataset. An engine only decides where their tasks run."""
+
+import math
+import re
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+import msgspec
+
+from yoloformer.config import differences
+from yoloformer.dataset import manifest as manifests
+from yoloformer.dataset.manifest import PARTS, Manifest, Part
+from yoloformer.dataset.scan import Scanned, ScanTask
+from yoloformer.dataset.shards import IMAGES_PER_SHARD, WriteTask
+from yoloformer.dataset.splits import settle_splits
+from yoloformer.dataset.survey import Survey, check_unreadable_share
+from yoloformer.formats.findings import Findings
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location, checksum
+
+T = TypeVar("T")
+STAGING = ".staging"
+SHARD_NAME = re.compile(r"\d{5,}-[0-9a-f]{12}\.parquet")
+
+
+class Engine(Protocol):
+    def __call__(self, title: str, tasks: Sequence[Callable[[], T]]) -> Iterable[T]:
+        """The tasks' results, in the tasks' order."""
+
+
+def one_by_one(title: str, tasks: Sequence[Callable[[], T]]) -> Iterable[T]:
+    return (task() for task in tasks)
+
+
+def existing_dataset(survey: Survey, out: Location, replace: bool) -> Manifest | None:
+    """The dataset at `out` if it is what `survey` would make. Refuses another dataset, unless it is to be replaced."""
+    if replace or not manifests.is_dataset(out):
+        return None
+    manifest = manifests.read_manifest(out)
+    changes = differences(manifest.options.flattened(), survey.options.flattened())
+    before = {source.name: source for source in manifest.sources}
+    now = {source.name: source for source in survey.summaries()}
+    if list(before) != list(now):
+        changes.append(f"the sources were {', '.join(before)} and are now {', '.join(now)}")
+    for name in before.keys() & now.keys():
+        if before[name].train_only != now[name].train_only:
+            changes.append(f"--train-only has changed for {name}")
+        elif before[name].signature != now[name].signature:
+            changes.append(f"the images or labels of {name} have changed")
+    if changes:
+        raise UserError(f"{out} holds another dataset: {'; '.join(changes)}. Add --replace, or choose another --out.")
+    return manifest
+
+
+def build_dataset(survey: Survey, out: Location, engine: Engine = one_by_one) -> Manifest:
+    """Leaves any dataset at `out` whole and valid until the new manifest takes its place."""
+    findings = Findings()
+    scanned = _scan(survey, engine, findings)
+    train_only = {source.name for source in survey.sources if source.train_only}
+    splits, near_copies = settle_splits(scanned, train_only, survey.options, findings)
+    if not any(splits.values()):
+        raise UserError("No image is left after --classes and the unreadable files. Choose other classes.")
+
+    staging = out / STAGING / uuid.uuid4().hex
+    parts = {name: Part() for name in PARTS}
+    for written in engine("Writing shards", list(_write_tasks(survey, splits, staging))):
+        for name, part in written.items():
+            parts[name].add(part)
+    contents = {name: [shard.content for shard in part.shards] for name, part in parts.items()}
+    manifest = Manifest(
+        fingerprint=checksum(msgspec.msgpack.encode([survey.plan.classes, contents])),
+        classes=survey.plan.classes,
+        options=survey.options,
+        sources=survey.summaries(),
+        splits=parts,
+        findings=findings,
+        near_copies=near_copies,
+    )
+    _publish(manifest, staging, out)
+    return manifest
+
+
+def _scan(survey: Survey, engine: Engine, findings: Findings) -> list[Scanned]:
+    tasks = [
+        ScanTask(source.name, source.root, batch, survey.plan, survey.options.max_side)
+        for source in survey.sources
+        for batch in source.batches
+    ]
+    by_source = {source.name: Findings() for source in survey.sources}
+    scanned = []
+    for task, (images, found) in zip(tasks, engine("Checking images", tasks), strict=True):
+        scanned += images
+        by_source[task.source].merge(found)
+    for source in survey.sources:
+        by_source[source.name].merge(source.findings)
+        check_unreadable_share(source, by_source[source.name], survey.options.max_unreadable)
+        findings.merge(by_source[source.name])
+    return scanned
+
+
+def _write_tasks(survey: Survey, splits: dict[str, list[Scanned]], folder: Location) -> Iterator[WriteTask]:
+    roots = {source.name: source.root for source in survey.sources}
+    for split, images in splits.items():
+        shards = math.ceil(len(images) / IMAGES_PER_SHARD)
+        per_image = survey.options.mosaics if split == "train" else 0
+        for number in range(shards):
+            start = len(images) * number // shards
+            end = len(images) * (number + 1) // shards
+            mosaics = round(per_image * end) - round(per_image * start)
+            yield WriteTask(
+                folder, split, number, images[start:end], mosaics, roots, survey.plan.classes, survey.options
+            )
+
+
+def _publish(manifest: Manifest, staging: Location, out: Location) -> None:
+    """Shards are named by their content, so a new one never overwrites a different old one."""
+    listed = {shard.file for part in manifest.splits.values() for shard in part.shards}
+    for file in listed:
+        (staging / file).move_to(out / file)
+    (out / manifests.FILE_NAME).write_bytes(manifest.model_dump_json(indent=1).encode())
+    for part in PARTS:
+        for entry in (out / part).entries():
+            if SHARD_NAME.fullmatch(entry.base_name) and f"{part}/{entry.base_name}" not in listed:
+                (out / part / entry.base_name).remove()
+    (out / STAGING).remove()
+
+
+def is_from_prepare(out: Location) -> bool:
+    """A dataset, or the shards that a killed `prepare` left."""
+    return manifests.is_dataset(out) or all(map(_is_folder_of_shards, out.visible()))
+
+
+def _is_folder_of_shards(folder: Location) -> bool:
+    if folder.name not in PARTS or folder.is_file():
+        return False
+    return all(SHARD_NAME.fullmatch(entry.base_name) for entry in folder.entries())

@@ -1,0 +1,131 @@
+"""The files of a source. Readers choose from this list, so no annotation can name a file outside it."""
+
+import os
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from multiprocessing.pool import ThreadPool
+
+from pyarrow.fs import FileInfo, FileType
+
+from yoloformer.support import images
+from yoloformer.support.errors import UserError
+from yoloformer.support.storage import Location
+
+ANNOTATION_LIMITS = {".json": 2048, ".xml": 32, ".txt": 64, ".names": 1, ".labels": 1, ".yaml": 1, ".yml": 1}  # MiB
+REMOTE_READS_AT_ONCE = 32
+LITTER = ("__MACOSX", "@eaDir")
+
+
+class Listing:
+    """Image and annotation files below `root`, as sorted relative paths."""
+
+    def __init__(self, root: Location, image_suffixes: tuple[str, ...] = images.SUFFIXES) -> None:
+        self.root = root
+        self._image_suffixes = image_suffixes
+        self.images: list[str] = []
+        self.annotations: list[str] = []
+        self._oversized: set[str] = set()
+        self._stamps: dict[str, int] = {}
+        self._walk(root, frozenset())
+
+    def stamp(self, image: str) -> int:
+        """Changes when the image is written."""
+        return self._stamps[image]
+
+    def annotations_ending(self, *suffixes: str) -> list[str]:
+        return [path for path in self.annotations if path.lower().endswith(suffixes)]
+
+    def adopt(self, file: Location) -> str:
+        """The relative path of a file that the user named, which may lie outside the root."""
+        return posixpath.relpath(file.path, self.root.path)
+
+    def file(self, path: str) -> Location:
+        """An annotation file, if it is within the size limit."""
+        if path in self._oversized:
+            limit = ANNOTATION_LIMITS[suffix_of(path)]
+            raise UserError(f"{self.root / path} is larger than the limit of {limit} MiB for such a file. Split it.")
+        return self.root / path
+
+    def read_all(self, paths: list[str]) -> Iterator[bytes]:
+        files = map(self.file, paths)
+        if self.root.is_local:
+            yield from map(Location.read_bytes, files)
+            return
+        with ThreadPool(REMOTE_READS_AT_ONCE) as pool:
+            while batch := list(islice(files, 16 * REMOTE_READS_AT_ONCE)):
+                yield from pool.map(Location.read_bytes, batch)
+
+    def images_named(self, path: str) -> list[str]:
+        """The images, in any folder, with the same stem as `path`."""
+        return self._by_stem.get(comparable(stem_of(path)), [])
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path in self.images:
+            index[comparable(stem_of(path))].append(path)
+        return index
+
+    def _walk(self, folder: Location, ancestors: frozenset[str]) -> None:
+        real = os.path.realpath(folder.path) if folder.is_local else folder.path
+        if real in ancestors:  # a symbolic link may lead in a circle
+            return
+        for entry in folder.entries():
+            name = entry.base_name
+            if name.startswith(".") or name in LITTER:
+                continue
+            if entry.type == FileType.Directory:
+                self._walk(folder / name, ancestors | {real})
+            elif entry.type == FileType.File:
+                self._add(entry)
+
+    def _add(self, file: FileInfo) -> None:
+        path = file.path[len(self.root.path) :].lstrip("/")
+        suffix = suffix_of(file.path)
+        if suffix in self._image_suffixes:
+            self.images.append(path)
+            self._stamps[path] = file.size + (file.mtime_ns or 0)
+        elif suffix in ANNOTATION_LIMITS:
+            self.annotations.append(path)
+            if file.size > ANNOTATION_LIMITS[suffix] * 2**20:
+                self._oversized.add(path)
+
+
+def suffix_of(path: str) -> str:
+    return path[path.rfind(".") :].lower()
+
+
+def stem_of(path: str) -> str:
+    """The file's name, less an image's or annotation's extension. Any other dot is part of the stem."""
+    name = path.rpartition("/")[2]
+    suffix = suffix_of(name)
+    return name[: -len(suffix)] if suffix in images.SUFFIXES or suffix in ANNOTATION_LIMITS else name
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def is_within(path: str, folder: str) -> bool:
+    return not folder or path.startswith(folder + "/")
+
+
+def comparable(name: str) -> str:
+    """macOS stores accents apart from their letters, and neither it nor Windows minds case."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def as_posix(written: str) -> str:
+    """A path as someone wrote it in an annotation, on any system."""
+    return posixpath.normpath(written.strip().replace("\\", "/"))
+
+
+def closeness(a: str, b: str) -> tuple[int, int]:
+    """How many folders two paths share at their start, and how many anywhere."""
+    first = a.split("/")[:-1]
+    second = b.split("/")[:-1]
+    return len(os.path.commonprefix([first, second])), len(set(first) & set(second))  # noqa: RUF071

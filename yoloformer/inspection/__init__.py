@@ -1,1 +1,0 @@
-"""Showing what a dataset holds, and what is wrong with it."""

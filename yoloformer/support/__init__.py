@@ -1,0 +1,1 @@
+"""What any program needs: storage, errors, the terminal, images and devices."""
