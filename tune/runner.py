@@ -126,7 +126,8 @@ class Recorder(ray.tune.Callback):
     def _end(self, trial: TuneTrial, status: str, message: str) -> None:
         if status != "interrupted":
             self.unended.discard(trial.trial_id)
-            self.bar.update(min(1, self.bar.total - self.bar.n))  # a search also replays the trials that had ended
+            if self.bar.n != self.bar.total:  # a search also replays the trials that had ended
+                self.bar.update()
         if (own := self._own(trial)) is None:
             self.sweep.left_out[str(trial.config)] = message
         else:

@@ -77,6 +77,7 @@ def suggest(*words: str | Location) -> None:
 
 def progress_bar(description: str, total: float | None, items: Iterable | None = None, **options: Any) -> tqdm:
     """With the time left. It draws only in a terminal or a notebook, and is `disable`d elsewhere."""
+    options.setdefault("bar_format", BAR_FORMAT)
     return tqdm(
         items,
         desc=description,
@@ -86,7 +87,7 @@ def progress_bar(description: str, total: float | None, items: Iterable | None =
         leave=False,
         mininterval=0.5,
         smoothing=0.02,
-        **{"bar_format": BAR_FORMAT} | options,
+        **options,
     )
 
 
