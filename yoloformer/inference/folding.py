@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from yoloformer.model.attention import SelfAttention, TransformerBlock
 from yoloformer.model.layers import ConvNormAct
@@ -33,9 +34,8 @@ def fold_norms(network: YoloFormer, sigmoid_mish: bool = False) -> YoloFormer:
         if sigmoid_mish and isinstance(getattr(module, "activation", None), Mish):
             module.activation = SigmoidMish()
         if isinstance(module, ConvNormAct):
-            norm = Affine(module.norm)
-            module.conv.weight *= norm.scale.view(-1, 1, 1, 1)
-            module.conv.bias = nn.Parameter(norm.shift.flatten())
+            assert isinstance(module.norm, nn.BatchNorm2d)
+            module.conv = fuse_conv_bn_eval(module.conv, module.norm)
             module.norm = nn.Identity()
         elif isinstance(module, TransformerBlock):
             norm = Affine(module.mlp_norm)
