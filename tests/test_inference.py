@@ -170,7 +170,7 @@ def test_stream_gives_a_videos_frames_and_a_single_image_whole(detector, photos,
             add_frame(np.asarray(Image.open(photo).resize((128, 96))))
     frames = list(detector.stream(str(clip), 0.05))
     assert [(one.frame, one.as_json()["image"]) for one in frames] == [(number, str(clip)) for number in range(5)]
-    for ours, (pixels, _, _) in zip(frames, read_video(Location.of(clip)), strict=True):
+    for ours, (pixels, *_) in zip(frames, read_video(Location.of(clip)), strict=True):
         assert_same_detections(ours.as_json()["detections"], detector(pixels, 0.05).as_json()["detections"])
     assert len(frames[0]) and frames[0].draw().size == (128, 96)
     assert [one.frame for one in detector.stream([photos[0], clip])] == [None, *range(5)]

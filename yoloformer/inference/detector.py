@@ -1,6 +1,7 @@
 """A trained network with its pre- and post-processing, which are the same for every back end."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -14,7 +15,7 @@ from yoloformer.inference.detections import DISPLAY_CONFIDENCE, Detections
 from yoloformer.inference.letterbox import Letterbox, letterbox
 from yoloformer.inference.nms import detection_cap, select
 from yoloformer.inference.pixels import AnyImage, pixels_of
-from yoloformer.inference.video import is_video, read_video
+from yoloformer.inference.video import DamagedVideo, is_video, read_video
 from yoloformer.model.spec import require_image_size
 from yoloformer.support.boxes import area
 from yoloformer.support.errors import UserError
@@ -129,7 +130,9 @@ def _origins(source: AnyImage) -> Iterator[Origin]:
     if not video.is_file():
         raise UserError(f"{video} is not a file.")
     try:
-        for number, (pixels, _, _) in enumerate(read_video(video)):
-            yield Origin(pixels, video, number)
+        for frame in read_video(video):
+            yield Origin(frame.pixels, video, frame.number)
+    except DamagedVideo as damage:  # not raised, which would lose the frames of the batch in hand
+        warnings.warn(f"{video}: {damage}", stacklevel=1)
     except UnreadableImage:
         raise UserError(f"{video} is truncated, or is not a video.") from None

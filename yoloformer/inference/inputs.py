@@ -54,7 +54,7 @@ class FileInput:
         if not self.is_video:
             yield Frame(self, self.name, images.Picture.open(self.file.read_bytes(), self.name).pixels())
             return
-        for number, (pixels, rate, length) in enumerate(video.read_video(self.file)):
+        for pixels, number, rate, length in video.read_video(self.file):
             yield Frame(self, self.name, pixels, 1 / length, number, rate)
 
 
@@ -99,7 +99,7 @@ def find_inputs(texts: Sequence[str], out: Location, split: str | None) -> list[
 
 
 def _media_at(place: Location) -> list[Location]:
-    suffixes = images.SUFFIXES + video.SUFFIXES
+    suffixes = images.SUFFIXES + images.UNREAD_SUFFIXES + video.SUFFIXES
     if place.is_file():
         return [place] if suffix_of(place.name) in suffixes else []
     return [place / path for path in Listing(place, suffixes).images]
@@ -108,14 +108,15 @@ def _media_at(place: Location) -> list[Location]:
 def detect_inputs(
     detector: "Detector", inputs: Iterable[Input], confidence: float, skip: Callable[[Input, str], object]
 ) -> Iterator[tuple[Frame, Detections]]:
-    """In order, holding one batch at a time. `skip` is told of each input that cannot be read, and why."""
+    """In order, holding one batch at a time. `skip` is told of each input that cannot be read to its end, and why."""
 
     def frames() -> Iterator[Frame]:
         for one in inputs:
             try:
                 yield from one.frames()
             except images.UnreadableImage:
-                skip(one, "It is truncated, or is not an image or a video.")
+                is_video = isinstance(one, FileInput) and one.is_video
+                skip(one, "It is truncated, or is not a video." if is_video else f"It {images.why_unread(one.name)}")
             except (UserError, OSError) as error:
                 skip(one, str(error))
 

@@ -36,15 +36,21 @@ class PictureWriter(ExitStack):
     def __init__(self, files: dict[Input, Location]) -> None:
         super().__init__()
         self.files = files
+        self.input: Input | None = None
+        self.next_number = 0
 
     def write(self, frame: Frame, detections: Detections, background: np.ndarray) -> None:
         drawn = np.asarray(detections.draw(background))
         file = self.files[frame.input]
-        if not frame.number:
+        if frame.input != self.input:
             self.close()
+            self.input = frame.input
+            self.next_number = 0
         if frame.number is None:
             file.write_bytes(images.encode_jpeg(drawn, QUALITY))
             return
-        if frame.number == 0:
+        if self.next_number == 0:
             self.add_frame = self.enter_context(writing_video(file, frame.rate, detections.width, detections.height))
-        self.add_frame(drawn)
+        for _ in range(self.next_number, frame.number + 1):  # it stands in for damaged frames, so the timing holds
+            self.add_frame(drawn)
+        self.next_number = frame.number + 1

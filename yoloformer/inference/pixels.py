@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from yoloformer.support import images
+from yoloformer.support.bit_depth import to_rgb_bytes
 from yoloformer.support.errors import UserError
 from yoloformer.support.storage import Location
 
@@ -32,15 +33,15 @@ def _decoded(data: bytes, name: str) -> np.ndarray:
     try:
         return images.Picture.open(data, name).pixels()
     except images.UnreadableImage:
-        raise UserError(f"{name} is truncated, or is not one of {', '.join(images.FORMATS)}.") from None
+        raise UserError(f"{name} {images.why_unread(name)}") from None
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
     array = array[..., 0] if array.shape[2:] == (1,) else array
-    is_grey = array.ndim == 2 and array.dtype in (np.uint8, np.uint16)
-    if not array.size or not (is_grey or (array.dtype == np.uint8 and array.shape[2:] in ((3,), (4,)))):
+    has_bands = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
+    if not array.size or not has_bands or array.dtype not in (np.uint8, np.uint16):
         raise UserError(
             f"An array of shape {array.shape} and type {array.dtype} is not an image. "
             "Give uint8 values of shape (height, width, 3), in RGB order."
         )
-    return np.ascontiguousarray(array) if array.shape[2:] == (3,) else images.to_rgb(Image.fromarray(array))
+    return to_rgb_bytes(array)

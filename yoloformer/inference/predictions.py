@@ -45,7 +45,7 @@ class Predictions(Stored):
     counts: Counter[str] = field(default_factory=Counter)
     """Detections by class."""
     skipped: dict[str, str] = field(default_factory=dict)
-    """Why each input that could not be read was skipped."""
+    """Why each input that could not be read was skipped, in whole or in part."""
 
     def require_an_image(self) -> None:
         """Call it before earlier results are replaced."""
@@ -56,7 +56,7 @@ class Predictions(Stored):
     def summary(self) -> list[Block]:
         blocks: list[Block] = [f"Skipped {name}: {why}" for name, why in islice(self.skipped.items(), MAX_SKIPS_SHOWN)]
         found = ", ".join(f"{number:,} {name}" for name, number in self.counts.most_common()) or "nothing"
-        skipped = f", and skipped {len(self.skipped):,}" if self.skipped else ""
+        skipped = f", and skipped {len(self.skipped):,} in whole or in part" if self.skipped else ""
         return [*blocks, f"Found {found} in {self.images:,} images{skipped}.", f"Wrote {short(self.location)}"]
 
 

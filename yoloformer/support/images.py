@@ -6,12 +6,30 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
+from yoloformer.support.bit_depth import to_rgb_bytes
 from yoloformer.support.errors import UserError
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff")
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
+UNREAD_SUFFIXES = (
+    ".heic",
+    ".heif",
+    ".hif",
+    ".jxl",
+    ".jp2",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".dng",
+    ".cr2",
+    ".cr3",
+    ".nef",
+    ".arw",
+)
+"""Of images that we count, and cannot read."""
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
+TIFF_MARKS = (b"II*\0", b"MM\0*")
 MAX_PIXELS = 150_000_000
 PADDING_GREY = 114
 UNDO_QUARTER_TURN = {  # by the EXIF orientations that swap width and height
@@ -33,20 +51,38 @@ class Picture:
 
     image: Image.Image
     orientation: int
+    format: str | None
+    deep_data: bytes | None = None
+    """The file, if it has several bands of more than 8 bits, which Pillow would cut to their highest 8."""
 
     @classmethod
     def open(cls, data: bytes, name: str) -> "Picture":
         too_large = f"{name} has more than the limit of {MAX_PIXELS // 10**6} megapixels. Cut it into tiles."
         try:
             with warnings.catch_warnings(action="ignore"):  # Pillow's own size limit, and odd EXIF
-                image = Image.open(io.BytesIO(data), formats=FORMATS)
+                try:
+                    image = Image.open(io.BytesIO(data), formats=FORMATS)
+                except Image.UnidentifiedImageError:
+                    if not data.startswith(TIFF_MARKS):
+                        raise
+                    return cls._of_float_tiff(data, too_large)
                 if image.width * image.height > MAX_PIXELS:
                     raise UserError(too_large)
-                return cls(image, image.getexif().get(ExifTags.Base.Orientation, 1))
+                deep_data = data if _has_deep_bands(image) else None
+                return cls(image, image.getexif().get(ExifTags.Base.Orientation, 1), image.format, deep_data)
         except Image.DecompressionBombError:
             raise UserError(too_large) from None
         except (OSError, SyntaxError, ValueError) as error:
             raise UnreadableImage(name) from error
+
+    @classmethod
+    def _of_float_tiff(cls, data: bytes, too_large: str) -> "Picture":
+        """Pillow opens no TIFF with several bands of floats, though it reads the tags."""
+        tags = Image.Exif()
+        tags.load(data)
+        if tags.get(ExifTags.Base.ImageWidth, 0) * tags.get(ExifTags.Base.ImageLength, 0) > MAX_PIXELS:
+            raise UserError(too_large)
+        return cls(_decode_deep(data), 1, "TIFF")
 
     @property
     def is_turned(self) -> bool:
@@ -54,7 +90,7 @@ class Picture:
 
     @property
     def is_plain_jpeg(self) -> bool:
-        return self.image.format in ("JPEG", "MPO") and self.image.mode == "RGB" and not self.is_turned
+        return self.format in ("JPEG", "MPO") and self.image.mode == "RGB" and not self.is_turned
 
     def size(self, upright: bool = True) -> tuple[int, int]:
         width, height = self.image.size
@@ -63,12 +99,16 @@ class Picture:
 
     @property
     def _turns_itself(self) -> bool:
-        """Pillow hands out a TIFF upright, and any other format as it is stored."""
-        return self.image.format == "TIFF"
+        """Pillow and OpenCV hand out a TIFF upright, and any other format as it is stored."""
+        return self.format == "TIFF"
 
     def pixels(self, upright: bool = True, shrink: float = 1) -> np.ndarray:
         """(height, width, 3). A JPEG may come out up to `shrink` times smaller, which is quicker."""
         image = self.image
+        if self.deep_data:
+            image = _decode_deep(self.deep_data)
+            if not self._turns_itself:
+                image.getexif()[ExifTags.Base.Orientation] = self.orientation
         try:
             image.draft("RGB", (max(1, int(image.width / shrink)), max(1, int(image.height / shrink))))
             image.load()
@@ -82,13 +122,33 @@ class Picture:
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these at 255
-        values = np.asarray(image)
-        white = max(float(values.max()), 1.0 if image.mode == "F" else 65535.0)
-        image = Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
-    elif image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    if image.mode.startswith("I") or image.mode == "F":
+        return to_rgb_bytes(np.asarray(image))
+    if image.has_transparency_data:
+        return to_rgb_bytes(np.asarray(image.convert("RGBA")))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _has_deep_bands(image: ImageFile.ImageFile) -> bool:
+    return (
+        image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in image.tile) and image.format != "BMP"
+    )
+
+
+def _decode_deep(data: bytes) -> Image.Image:
+    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None:
+        raise UnreadableImage
+    if values.ndim == 3 and values.shape[2] >= 3:
+        values[..., :3] = values[..., 2::-1].copy()  # from BGR
+    return Image.fromarray(to_rgb_bytes(values))
+
+
+def why_unread(name: str) -> str:
+    """For a message about a file that raised `UnreadableImage`."""
+    if name.lower().endswith(UNREAD_SUFFIXES):
+        return f"is {name.rpartition('.')[2].upper()}, which cannot be read. Convert it to JPEG or PNG."
+    return f"is truncated, or is not one of {', '.join(FORMATS)}."
 
 
 def decode_stored(data: bytes | memoryview, shrink: float = 1) -> np.ndarray:
