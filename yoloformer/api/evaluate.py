@@ -1,7 +1,9 @@
 """`yoloformer.evaluate`."""
 
+import csv
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 import msgspec
@@ -11,9 +13,10 @@ from yoloformer.config import Count, Fraction
 from yoloformer.dataset.classes import match_classes
 from yoloformer.dataset.reader import Dataset
 from yoloformer.evaluation.coco_results import coco_results
-from yoloformer.evaluation.detection_files import read_detections
+from yoloformer.evaluation.detection_files import Categories, read_detections
 from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.evaluation.scores import ErrorAnalysis, ScoredSplit, Scores
+from yoloformer.formats.class_lists import read_categories
 from yoloformer.formats.record import Split
 from yoloformer.model.files import model_file
 from yoloformer.pages.render import PAGE_NAME, holds_page_of
@@ -40,6 +43,8 @@ def evaluate(
     *,
     model: Place | None = None,
     detections: Place | None = None,
+    categories: Place | Mapping[int | str, str] | None = None,
+    first_category: int | None = None,
     split: Split | None = None,
     iou: Fraction = 0.5,
     out: Place | None = None,
@@ -49,12 +54,17 @@ def evaluate(
 ) -> Scores:
     """Scores a model, or saved detections, on a dataset's `test` split, or else on `val`.
 
-    `model` is a run, a weights file or an export. `detections` is a detections.jsonl or COCO's results JSON. `out` gets
-    a page that explains the errors. An mAP below `fail_under` raises `BelowThreshold`, which holds the scores.
+    `model` is a run, a weights file or an export. `detections` is a detections.jsonl, COCO's results JSON or a folder
+    of YOLO text. `categories` names their ids, as a dict or as a COCO JSON, data.yaml or classes.txt. `first_category`
+    is the id of the first class in such a list, or in the dataset's.
+
+    `out` gets a page that explains the errors. An mAP below `fail_under` raises `BelowThreshold`, with the scores.
     """
     given = model or detections
     if given is None or (model and detections):
         raise UserError("Give either --model or --detections.")
+    if model and (categories is not None or first_category is not None):
+        raise UserError("--categories and --first-category go with --detections. A model has its own classes.")
     source = Location.of(given)
     data = Dataset.open(dataset)
     chosen_split = data.split_to_score(split)
@@ -63,7 +73,10 @@ def evaluate(
         claimed = [folder / PAGE_NAME, folder / SCORES_NAME, folder / f"{RESULTS_STEM}.json"]
         require_writable(folder, "eval", lambda: holds_page_of(folder, "eval"), claimed)
 
-    scored = _detect(data, chosen_split, source, device, image_size) if model else _read(data, chosen_split, source)
+    if model:
+        scored = _detect(data, chosen_split, source, device, image_size)
+    else:
+        scored = _read(data, chosen_split, source, _category_table(categories, first_category), first_category)
     scores = Scores.of(scored, iou)
     if folder:
         scores = _save(folder, source.name, scored, scores)
@@ -72,9 +85,24 @@ def evaluate(
     return scores
 
 
-def _read(dataset: Dataset, split: str, file: Location) -> ScoredSplit:
+def _category_table(categories: Place | Mapping[int | str, str] | None, first: int | None) -> Categories | None:
+    if categories is None:
+        return None
+    if isinstance(categories, Mapping):
+        return {str(category): name for category, name in categories.items()}
+    if Location.of(categories).is_file():
+        return read_categories(Location.of(categories), first or 0)
+    pairs = [entry.partition("=") for entry in next(csv.reader([str(categories)]), [""])]
+    if not all(category.strip() and name.strip() for category, _, name in pairs):
+        raise UserError(f"--categories {categories} is neither a file nor a list such as 1=cat,2=dog.")
+    return {category.strip(): name for category, _, name in pairs}
+
+
+def _read(
+    dataset: Dataset, split: str, file: Location, categories: Categories | None, first: int | None
+) -> ScoredSplit:
     rows = list(dataset.labels(split))
-    detections, notes = read_detections(file, rows, dataset.manifest, split)
+    detections, notes = read_detections(file, rows, dataset.manifest, split, categories, first)
     return ScoredSplit(dataset, split, [GroundTruth.of(row) for row in rows], detections, notes)
 
 

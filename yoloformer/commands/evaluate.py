@@ -15,7 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET")
     scored = parser.add_argument_group("what to score (give one)")
     scored.add_argument("--model", help="a run, a weights file or an export")
-    scored.add_argument("--detections", metavar="FILE", help="a detections.jsonl, or COCO's results JSON")
+    scored.add_argument(
+        "--detections", metavar="PATH", help="a detections.jsonl, COCO's results JSON, or a folder of YOLO text"
+    )
+    parser.add_argument(
+        "--categories",
+        metavar="ID=NAME,...|FILE",
+        help="what the detections' ids mean; or a COCO JSON, data.yaml or classes.txt",
+    )
+    parser.add_argument(
+        "--first-category", metavar="N", help="the id of the first class in a list, or in the dataset's [0]"
+    )
     add_choice(parser, "--split", Split, "default: test, or else val")
     parser.add_argument("--iou", metavar="X", help="the VOC protocol's IoU threshold for a true positive [0.5]")
     parser.add_argument("--json", action="store_true", help="print one JSON document and nothing else")

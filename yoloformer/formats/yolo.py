@@ -30,7 +30,7 @@ def find(listing: Listing, only: str | None = None) -> list[Source]:
         settings = {"": next(iter(settings.values()))}
     sources = []
     for folder, (path, document) in sorted(settings.items()):
-        names = _names_in_yaml(document["names"], listing.file(path))
+        names = names_in_yaml(document["names"], listing.file(path))
         read = partial(_read, listing, folder, names, partial(_splits_from_yaml, listing, folder, path, document))
         sources.append(Source("YOLO", listing, read, folder, classes=list(names.values())))
         sources[-1].has_test_split = bool(document.get("test"))
@@ -49,7 +49,7 @@ def read_settings(file: Location) -> dict[str, Any]:
     return document if isinstance(document, dict) else {}
 
 
-def _names_in_yaml(names: object, file: Location) -> dict[int, str]:
+def names_in_yaml(names: object, file: Location) -> dict[int, str]:
     if isinstance(names, list):
         names = {str(index): name for index, name in enumerate(names)}
     if not isinstance(names, dict) or not all(i.isdecimal() and n and isinstance(n, str) for i, n in names.items()):
@@ -57,12 +57,19 @@ def _names_in_yaml(names: object, file: Location) -> dict[int, str]:
     return dict(sorted((int(index), name) for index, name in names.items()))
 
 
+def names_in_list(file: Location) -> dict[int, str]:
+    return {index: line.strip() for index, line in enumerate(file.read_text().splitlines()) if line.strip()}
+
+
 def _names_in_lists(listing: Listing, files: list[str]) -> dict[int, str]:
-    lists = {tuple(map(str.strip, listing.file(path).read_text().rstrip().splitlines())): path for path in files}
-    if len(lists) > 1:
-        first, second, *_ = (listing.root / path for path in lists.values())
-        raise UserError(f"{first} and {second} name different classes. Give their folders as separate sources.")
-    return {index: name for index, name in enumerate(next(iter(lists))) if name}
+    names = names_in_list(listing.file(files[0]))
+    for other in files[1:]:
+        if names_in_list(listing.file(other)) != names:
+            raise UserError(
+                f"{listing.root / files[0]} and {listing.root / other} name different classes. "
+                "Give their folders as separate sources."
+            )
+    return names
 
 
 def _splits_from_yaml(listing: Listing, folder: str, path: str, document: dict[str, Any]) -> list[tuple[str, Split]]:
