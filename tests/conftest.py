@@ -87,20 +87,19 @@ def build(source, out, **options):
 
 @pytest.fixture(scope="session")
 def shape_labels(tmp_path_factory):
-    """A source of drawn shapes: 30 training images and 5 for test."""
+    """A source of drawn shapes: 27 training images, 3 for val and 5 for test."""
     source = tmp_path_factory.mktemp("shapes")
     rng = np.random.default_rng(0)
     for number in range(35):
         scene = demo_data.draw_scene(SHAPES, rng)
         objects = [(name, (x0 + 1, y0 + 1, x1, y1)) for name, (x0, y0, x1, y1) in scene.objects]
-        split = "test" if number < 5 else "train"
+        split = "test" if number < 5 else "val" if number < 8 else "train"
         write_voc(source / split, f"{number}", objects, image=scene.jpeg, size=(scene.width, scene.height))
     return source
 
 
 @pytest.fixture(scope="session")
 def shapes(shape_labels, tmp_path_factory):
-    """Their dataset: 27 training images, 3 for val and 5 for test."""
     return build(shape_labels, tmp_path_factory.mktemp("dataset"), image_size=96)
 
 

@@ -13,7 +13,7 @@ import sys
 import numpy as np
 import pytest
 from darknet_files import write_yolov4
-from files import write
+from files import contents, write
 from history import ROOT, check_out
 from mlflow import MlflowClient
 from test_inference import assert_same_detections, lines
@@ -120,10 +120,11 @@ def assert_same_lines(one, other, pixels):
         assert_same_detections(ours["detections"], theirs["detections"], pixels)
 
 
-def test_a_dataset_opens_and_is_the_one_that_we_would_make(stored, cli, tmp_path):
+def test_a_dataset_opens_and_holds_what_we_would_read(stored, cli, tmp_path):
     assert "already prepared" in cli(*COMMANDS_THEN[0]).out
     again = yoloformer.prepare("labels", out=tmp_path, image_size=96)
-    assert yoloformer.inspect("dataset", out=tmp_path / "page").manifest.fingerprint == again.manifest.fingerprint
+    opened = yoloformer.inspect("dataset", out=tmp_path / "page")
+    assert all(contents(opened, split) == contents(again, split) != {} for split in ("train", "val", "test"))
 
 
 @pytest.mark.parametrize("model", ["finished", "model.onnx"])

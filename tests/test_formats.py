@@ -44,8 +44,10 @@ class TestVoc:
         boxes = [(1.5, 2.5, 30.25, 40.75), (0, 0, 85, 61), (30, 10, 20, 20), (7, 7, 7, 7), (90, 5, 99, 20)]
         write_voc(source, "a", [("cat", box) for box in boxes])
         dataset = prepared(source)
-        assert contents(dataset) == {"a": [("cat", [0.5, 1.5, 30.25, 40.75]), ("cat", [0, 0, 80, 60])]}
-        assert counted(dataset) == {"empty_box": 3, "clipped": 1}
+        assert contents(dataset) == {
+            "a": [("cat", [0.5, 1.5, 30.25, 40.75]), ("cat", [0, 0, 80, 60]), ("cat", [19, 9, 30, 20])]
+        }
+        assert counted(dataset) == {"empty_box": 2, "clipped": 1, "swapped_corners": 1}
         assert dataset.manifest.findings["empty_box"].files == ["my dätä/JPEGImages/a.jpg"]
 
     @pytest.mark.parametrize("size", [None, (0, 0), (500, 375), ("", "wide")])

@@ -17,7 +17,7 @@ from PIL import ExifTags, Image, ImageEnhance, ImageOps
 from pyarrow import parquet
 
 from yoloformer.dataset.classes import VOC_CLASSES
-from yoloformer.dataset.near_copies import group_near_copies
+from yoloformer.dataset.near_copies import group_by_hash
 from yoloformer.dataset.reader import Dataset
 from yoloformer.support.images import decode_stored
 
@@ -108,6 +108,14 @@ class TestClasses:
             dataset = prepared(tmp_path / "s", *flags)
             assert (dataset.manifest.classes, counted(dataset)) == (["Cat"], {"respelled": 2})
 
+    def test_names_that_one_list_declares_apart_stay_apart(self, tmp_path, prepared, cli):
+        write_coco(tmp_path / "s", "val", {"a.jpg": [{}, {"category_id": 2, "bbox": [50, 5, 9, 9]}]}, {1: "A", 2: "a"})
+        dataset = prepared(tmp_path / "s")
+        detections = [{"label": label, "score": 1, "box": box} for label, box in contents(dataset, "val")["a"]]
+        saved = write(tmp_path / "d.jsonl", json.dumps({"image": "a.jpg", "detections": detections}))
+        assert dataset.classes == ["A", "a"] and cli("eval", dataset, "--detections", saved, "--json").json["voc"] == 1
+        assert prepared(tmp_path / "s", "--rename", "A=upper").classes == ["upper", "a"]
+
     def test_cocos_names_give_way_only_to_vocs(self, tmp_path, prepared):
         write_coco(tmp_path / "coco", "train", {"a.jpg": [{}]}, {1: "tv"})
         write_voc(tmp_path / "voc", "a", [("tvmonitor", CAT[1])])
@@ -164,7 +172,8 @@ class TestSplits:
             for stem, copy in copies.items():
                 write_voc(tmp_path / "s", stem, image=encoded(copy), size=copy.size)
         dataset = prepared(tmp_path / "s", "--val-fraction", 0.25, "--seed", seed)
-        assert list(Counter(name.split("_")[0] for name in contents(dataset, "val")).values()) == [4, 4, 4]
+        assert set(Counter(name.split("_")[0] for name in contents(dataset, "val")).values()) == {4}
+        assert dataset.size("val") >= 6
 
     def test_near_copies_across_the_users_splits_stand_beside_the_score(self, tmp_path, prepared, cli):
         write_voc(tmp_path / "s/train", "a", image=encoded(picture(0)))
@@ -179,7 +188,7 @@ class TestSplits:
         originals = rng.integers(0, 2**64, 3000, np.uint64)
         flips = [sum(1 << int(bit) for bit in rng.permutation(64)[: number % 10]) for number in range(3000)]
         hashes = np.concatenate([originals, originals ^ np.array(flips, np.uint64)])
-        groups = group_near_copies([""] * 6000, np.column_stack([hashes, hashes]))
+        groups = group_by_hash(np.column_stack([hashes, hashes]))
         assert np.array_equal(groups[:3000] == groups[3000:], np.arange(3000) % 10 <= 7)
         assert len(set(groups[:3000])) == 3000
 

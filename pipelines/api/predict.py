@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pipelines.placement import on_a_cluster
 from yoloformer.api.calls import Device, Engine, Place, each_of, public_call, text_of
 from yoloformer.config import Count, Fraction
-from yoloformer.formats.record import Split
+from yoloformer.formats.split_names import Split
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE
 from yoloformer.inference.inputs import find_inputs
 from yoloformer.inference.predictions import Predictions, PredictOptions, predict_here

@@ -10,12 +10,12 @@ from yoloformer.api.calls import Place, dotted_settings, public_call, take_setti
 from yoloformer.api.keywords import TrainKeywords
 from yoloformer.config import Config, Placement
 from yoloformer.dataset.build import STAGING
-from yoloformer.dataset.manifest import is_dataset
+from yoloformer.dataset.manifest import READERS, is_dataset
 from yoloformer.dataset.reader import Dataset
 from yoloformer.recipes import validated
 from yoloformer.support.errors import Diverged, Interrupted, UserError
 from yoloformer.support.storage import Location
-from yoloformer.support.terminal import say
+from yoloformer.support.terminal import say, short
 from yoloformer.training.inheritance import config_for
 from yoloformer.training.run import SOURCE_DATASET, Run
 from yoloformer.training.trained_run import TrainedRun
@@ -56,6 +56,14 @@ def _prepared(data: Location, config: Config, run: Location) -> Dataset:
     if not data.is_file() and (is_dataset(data) or (data / STAGING).exists()):
         return Dataset.open(data)
     uses_mosaics = config.augment.allows_mosaics and config.augment.mosaic != 0
-    dataset = prepare(data, out=run / SOURCE_DATASET, image_size=config.image_size, mosaics=int(uses_mosaics))
+    own = run / SOURCE_DATASET
+    try:
+        dataset = prepare(data, out=own, image_size=config.image_size, mosaics=int(uses_mosaics))
+    except UserError:
+        # Today's readers may find something else in a source that has not changed.
+        if not (Run(run).has_begun and is_dataset(own) and Dataset.open(own).manifest.readers < READERS):
+            raise
+        say(f"Note: {short(data)} now reads otherwise. This run keeps the dataset that it made of it.")
+        return Dataset.open(own)
     say(*dataset.summary())
     return dataset

@@ -5,7 +5,7 @@ import argparse
 from pipelines.api.predict import predict
 from yoloformer.api.calls import Engine
 from yoloformer.commands.flags import add_choice, add_device, keywords
-from yoloformer.formats.record import Split
+from yoloformer.formats.split_names import Split
 from yoloformer.inference.detections import DISPLAY_CONFIDENCE
 from yoloformer.inference.predictions import RESULTS_NAME
 from yoloformer.model.files import export_format, model_file

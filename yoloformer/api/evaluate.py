@@ -17,7 +17,7 @@ from yoloformer.evaluation.detection_files import Categories, read_detections
 from yoloformer.evaluation.ground_truth import GroundTruth
 from yoloformer.evaluation.scores import ErrorAnalysis, ScoredSplit, Scores
 from yoloformer.formats.class_lists import read_categories
-from yoloformer.formats.record import Split
+from yoloformer.formats.split_names import Split
 from yoloformer.model.files import model_file
 from yoloformer.pages.render import PAGE_NAME, holds_page_of
 from yoloformer.support.errors import UserError

@@ -102,4 +102,5 @@ class PrepareKeywords(TypedDict, total=False):
     val_fraction: float
     max_side: int
     max_unreadable: float
+    resized: bool | None
     seed: int

@@ -5,7 +5,7 @@ import json
 
 from yoloformer.api.evaluate import BelowThreshold, evaluate
 from yoloformer.commands.flags import add_choice, add_device, keywords
-from yoloformer.formats.record import Split
+from yoloformer.formats.split_names import Split
 from yoloformer.support.errors import ExitCode
 from yoloformer.support.storage import Location
 from yoloformer.support.terminal import say, suggest

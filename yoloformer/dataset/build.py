@@ -1,8 +1,10 @@
 """The steps that build a dataset. An engine only decides where their tasks run."""
 
+import dataclasses
 import math
 import re
 import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, TypeVar
 
@@ -10,12 +12,13 @@ import msgspec
 
 from yoloformer.config import differences
 from yoloformer.dataset import manifest as manifests
-from yoloformer.dataset.manifest import PARTS, Manifest, Part
+from yoloformer.dataset.label_frame import Clue, Verdict
+from yoloformer.dataset.manifest import PARTS, READERS, Manifest, Part
 from yoloformer.dataset.scan import Scanned, ScanTask
 from yoloformer.dataset.shards import IMAGES_PER_SHARD, WriteTask
 from yoloformer.dataset.splits import settle_splits
 from yoloformer.dataset.survey import Survey, check_unreadable_share
-from yoloformer.formats.findings import Findings
+from yoloformer.formats.findings import Cause, Findings
 from yoloformer.support.errors import UserError
 from yoloformer.support.storage import Location, checksum
 
@@ -48,6 +51,8 @@ def existing_dataset(survey: Survey, out: Location, replace: bool) -> Manifest |
             changes.append(f"--train-only has changed for {name}")
         elif before[name].signature != now[name].signature:
             changes.append(f"the images or labels of {name} have changed")
+    if changes and manifest.readers < READERS:
+        changes.append("or an earlier yoloformer read them otherwise")
     if changes:
         raise UserError(f"{out} holds another dataset: {'; '.join(changes)}. Add --replace, or choose another --out.")
     return manifest
@@ -60,7 +65,9 @@ def build_dataset(survey: Survey, out: Location, engine: Engine = one_by_one) ->
     train_only = {source.name for source in survey.sources if source.train_only}
     splits, near_copies = settle_splits(scanned, train_only, survey.options, findings)
     if not any(splits.values()):
-        raise UserError("No image is left after --classes and the unreadable files. Choose other classes.")
+        raise UserError(
+            f"No image is left. {'. '.join(cause for cause in Cause if findings.count(cause))}. See --classes."
+        )
 
     staging = out / STAGING / uuid.uuid4().hex
     parts = {name: Part() for name in PARTS}
@@ -76,6 +83,7 @@ def build_dataset(survey: Survey, out: Location, engine: Engine = one_by_one) ->
         splits=parts,
         findings=findings,
         near_copies=near_copies,
+        readers=READERS,
     )
     _publish(manifest, staging, out)
     return manifest
@@ -83,15 +91,29 @@ def build_dataset(survey: Survey, out: Location, engine: Engine = one_by_one) ->
 
 def _scan(survey: Survey, engine: Engine, findings: Findings) -> list[Scanned]:
     tasks = [
-        ScanTask(source.name, source.root, batch, survey.plan, survey.options.max_side)
+        ScanTask(source.name, source.root, batch, survey.plan, survey.options, source.unlabelled_splits)
         for source in survey.sources
         for batch in source.batches
     ]
+    results = list(zip(tasks, engine("Checking images", tasks), strict=True))
+    clues: dict[str, list[Clue]] = defaultdict(list)
+    for task, result in results:
+        clues[task.source] += result.clues
+    verdicts = {source: Verdict.of(own) for source, own in clues.items()}
+    again = [
+        dataclasses.replace(
+            task, packed_records=msgspec.msgpack.encode(result.postponed), verdict=verdicts[task.source]
+        )
+        for task, result in results
+        if result.postponed
+    ]
+    if again:
+        results += zip(again, engine("Checking turned and resized images", again), strict=True)
     by_source = {source.name: Findings() for source in survey.sources}
     scanned = []
-    for task, (images, found) in zip(tasks, engine("Checking images", tasks), strict=True):
-        scanned += images
-        by_source[task.source].merge(found)
+    for task, result in results:
+        scanned += result.images
+        by_source[task.source].merge(result.findings)
     for source in survey.sources:
         by_source[source.name].merge(source.findings)
         check_unreadable_share(source, by_source[source.name], survey.options.max_unreadable)

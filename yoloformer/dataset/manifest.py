@@ -13,6 +13,7 @@ from yoloformer.support.errors import UserError
 from yoloformer.support.storage import Location
 
 FORMAT_VERSION = 1
+READERS = 2  # rises when the same source may be read to other records
 FILE_NAME = "manifest.json"
 PARTS = ("train", "val", "test", "mosaic")
 
@@ -27,11 +28,13 @@ class PrepareOptions(Settings):
     image_size: Annotated[int, Field(ge=64, le=4096)] = 512
     """Side of the mosaics, in pixels. Training may use any size."""
     val_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Share of its training images, at most 500, that a source without a val split gives up for one."""
+    """About this share of its training images, at most 500, is what a source without a val split gives up for one."""
     max_side: Annotated[int, Field(ge=64, le=16384)] = 2048
     """Larger images are scaled down to this longest side."""
     max_unreadable: Annotated[float, Field(ge=0, le=1)] = 0.2
     """Largest share of a source's images that may be missing or unreadable."""
+    resized: bool | None = Field(default=None, exclude_if=lambda resized: resized is None)
+    """Whether images whose annotated size differs were scaled after labelling. Unset: as their boxes show."""
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides the val split and the mosaics."""
 
@@ -98,6 +101,7 @@ class Manifest(BaseModel):
     splits: dict[str, Part]
     findings: dict[str, Finding]
     near_copies: dict[str, NearCopies]
+    readers: int = 1
 
     @property
     def max_boxes(self) -> int:

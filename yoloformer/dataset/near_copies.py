@@ -1,6 +1,7 @@
 """Finding near copies: video frames, re-saved files, and Roboflow's augmented copies."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import cv2
@@ -10,40 +11,89 @@ MAX_DIFFERING_BITS = 7
 BANDS = 4
 BAND_BITS = 16
 MAX_NEIGHBOURS = 48
+SKETCH_SIDE = 24
+MAX_COMPARED = 2048
+NEAREST_TRIED = 4
+# A copy's sketch may differ anywhere by this many grey levels, plus a multiple of its median difference, up to a limit.
+MIN_CHANGE = 16
+SPREAD_CHANGES = 10
+MAX_CHANGE = 96
 ROBOFLOW_COPY = re.compile(r"([^/]*)/(?:.*/)?([^/]+)\.rf\.[0-9a-zA-Z]+\.\w+$")
 MIRROR = np.array([1, -1] * 4, np.float32)  # mirroring an image negates its odd horizontal frequencies
 
 
-def perceptual_hashes(pixels: np.ndarray) -> tuple[int, int]:
-    """The DCT perceptual hash (pHash; Zauner, 2010) of an RGB image, and that of its mirror image.
+def fingerprint(pixels: np.ndarray) -> tuple[tuple[int, int], bytes]:
+    """The DCT perceptual hashes (pHash; Zauner, 2010) of an RGB image and of its mirror image, and a tiny grey sketch.
 
-    Each is 64 bits: the signs of the lowest 8x8 frequencies, which re-encoding and resizing leave much as they are.
+    A hash is 64 bits: the signs of the lowest 8x8 frequencies, which re-encoding and resizing leave much as they are.
     """
-    grey = cv2.resize(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), (32, 32), interpolation=cv2.INTER_AREA)
-    low = cv2.dct(grey.astype(np.float32))[:8, :8]
+    grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
+    low = cv2.dct(cv2.resize(grey, (32, 32), interpolation=cv2.INTER_AREA).astype(np.float32))[:8, :8]
     plain, mirrored = np.packbits(np.stack([low, low * MIRROR]) > 0).view("<u8").tolist()
-    return plain, mirrored
+    return (plain, mirrored), cv2.resize(grey, (SKETCH_SIDE, SKETCH_SIDE), interpolation=cv2.INTER_AREA).tobytes()
 
 
-def group_near_copies(keys: Sequence[str], hashes: np.ndarray) -> np.ndarray:
-    """Near-duplicate clustering: a group number for each image, from its key and its (images, 2) uint64 hashes.
+def origin_of(key: str) -> str | None:
+    """What Roboflow's augmented copies of one image have in common."""
+    match = ROBOFLOW_COPY.match(key)
+    return "/".join(match.groups()) if match else None
 
-    Two images are joined if any of their hashes are within `MAX_DIFFERING_BITS` in Hamming distance, or if Roboflow's
-    names give them one origin. Groups are the connected components, so a chain of video frames is one group.
+
+def group_near_copies(keys: Sequence[str], hashes: np.ndarray, sketches: Sequence[bytes]) -> np.ndarray:
+    """Near-duplicate clustering: a group number for each image. Groups are connected components, so frames chain.
+
+    Two images are joined if Roboflow's names give them one origin, or if their hashes are close and their sketches
+    confirm it. A hash sees only the ground, which all scenes of a fixed camera share.
     """
     groups = np.arange(len(keys))
-    first_of_name: dict[tuple[str, ...], int] = {}
+    first_of_origin: dict[str, int] = {}
     first_namesake = np.arange(len(keys))
     for index, key in enumerate(keys):
-        if match := ROBOFLOW_COPY.match(key):
-            first_namesake[index] = first_of_name.setdefault(match.groups(), index)
-    _join(groups, np.arange(len(keys)), first_namesake)
+        if origin := origin_of(key):
+            first_namesake[index] = first_of_origin.setdefault(origin, index)
+    pairs = [np.stack([np.arange(len(keys)), first_namesake])]
+    alike = defaultdict(list)
+    for index, group in enumerate(group_by_hash(hashes).tolist()):
+        alike[group].append(index)
+    for members in alike.values():
+        for start in range(0, len(members) - 1, MAX_COMPARED // 2):  # overlapping, so that a long video chains
+            window = np.array(members[start : start + MAX_COMPARED])
+            pairs.append(window[_confirmed_pairs([sketches[index] for index in window])])
+    _join(groups, *np.concatenate(pairs, 1))
+    return groups
+
+
+def group_by_hash(hashes: np.ndarray) -> np.ndarray:
+    """Joins images if any of their (images, 2) uint64 hashes are within `MAX_DIFFERING_BITS` in Hamming distance."""
+    groups = np.arange(len(hashes))
     distinct, first, inverse = np.unique(hashes.ravel(), return_index=True, return_inverse=True)
     owner = first // 2
     _join(groups, np.arange(hashes.size) // 2, owner[inverse])
     for a, b in _close_pairs(distinct):
         _join(groups, owner[a], owner[b])
     return groups
+
+
+def _confirmed_pairs(sketches: list[bytes]) -> np.ndarray:
+    """(2, pairs) indexes. Each sketch meets its nearest few, mirrored or not, at equal brightness and contrast.
+
+    Saving again or shifting an image changes it a little everywhere. Another object changes it much in one place.
+    """
+    count = len(sketches)
+    levels = np.frombuffer(b"".join(sketches), np.uint8).reshape(count, SKETCH_SIDE, SKETCH_SIDE).astype(np.float32)
+    levels -= levels.mean((1, 2), keepdims=True)
+    contrast = levels.std((1, 2)) + 1
+    levels /= contrast[:, None, None]
+    both = np.concatenate([levels, levels[..., ::-1]]).reshape(2 * count, -1)
+    similarity = both[:count] @ both.T
+    own = np.arange(count)
+    similarity[own, own] = similarity[own, own + count] = -np.inf
+    tried = min(NEAREST_TRIED, 2 * count - 2)
+    nearest = np.argpartition(-similarity, tried - 1, axis=1)[:, :tried]
+    differences = np.abs(both[:count, None] - both[nearest]) * contrast[:, None, None]
+    allowed = np.minimum(MIN_CHANGE + SPREAD_CHANGES * np.median(differences, 2), MAX_CHANGE)
+    images, ranks = np.nonzero(differences.max(2) <= allowed)
+    return np.stack([images, nearest[images, ranks] % count])
 
 
 def _close_pairs(hashes: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -12,7 +12,7 @@ from pyarrow import parquet
 from yoloformer.dataset.manifest import Manifest, Shard, read_manifest
 from yoloformer.dataset.schema import LABEL_COLUMNS, Row, key_of
 from yoloformer.dataset.summary import summary, warnings
-from yoloformer.formats.record import SPLITS
+from yoloformer.formats.split_names import SPLITS
 from yoloformer.support.errors import UserError
 from yoloformer.support.results import Stored
 from yoloformer.support.storage import Location, checksum

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 
 import numpy as np
+import xxhash
 
 from yoloformer.dataset.manifest import NearCopies, PrepareOptions
-from yoloformer.dataset.near_copies import group_near_copies
+from yoloformer.dataset.near_copies import group_near_copies, origin_of
 from yoloformer.dataset.scan import Scanned
 from yoloformer.formats.findings import MAX_FILES_NAMED, Cause, Findings
-from yoloformer.formats.record import SPLITS
+from yoloformer.formats.split_names import SPLITS
 
 MAX_VAL_IMAGES = 500
 
@@ -18,13 +19,14 @@ def settle_splits(
     scanned: list[Scanned], train_only: Collection[str], options: PrepareOptions, findings: Findings
 ) -> tuple[dict[str, list[Scanned]], dict[str, NearCopies]]:
     """Each split's images, with train shuffled, and the near copies that the user's own splits hold."""
-    scanned = _without_leaks(scanned, findings)
+    scanned = _without_leaks(_without_repeats_of_train(scanned, findings), findings)
     hashes = np.array([image.hashes for image in scanned], np.uint64).reshape(-1, 2)
+    numbers = group_near_copies([image.key for image in scanned], hashes, [image.sketch for image in scanned])
     groups: dict[int, list[Scanned]] = defaultdict(list)
-    for image, group in zip(scanned, group_near_copies([image.key for image in scanned], hashes).tolist(), strict=True):
-        groups[group].append(image)
+    for image, number in zip(scanned, numbers.tolist(), strict=True):
+        groups[number].append(image)
+    _make_val(scanned, list(groups.values()), train_only, options)
     rng = np.random.default_rng(options.seed)
-    _make_val(scanned, list(groups.values()), train_only, options.val_fraction, rng)
     splits: dict[str, list[Scanned]] = {split: [image for image in scanned if image.split == split] for split in SPLITS}
     # A mosaic is made of neighbours in a shard, who should be a fair sample of all sources.
     splits["train"] = [splits["train"][index] for index in rng.permutation(len(splits["train"]))]
@@ -42,25 +44,61 @@ def _without_leaks(scanned: list[Scanned], findings: Findings) -> list[Scanned]:
     return kept
 
 
+def _without_repeats_of_train(scanned: list[Scanned], findings: Findings) -> list[Scanned]:
+    """A tool that insists on a val folder is often given the training folder again."""
+    pictures = defaultdict(set)
+    for image in scanned:
+        pictures[image.source, image.split].add(image.picture)
+    repeats = {key for key, own in pictures.items() if key[1] != "train" and own == pictures.get((key[0], "train"))}
+    for image in scanned:
+        findings.add(Cause.SPLIT_REPEATS_TRAIN, image.key, (image.source, image.split) in repeats)
+    return [image for image in scanned if (image.source, image.split) not in repeats]
+
+
 def _make_val(
-    scanned: list[Scanned],
-    groups: list[list[Scanned]],
-    train_only: Collection[str],
-    fraction: float,
-    rng: np.random.Generator,
+    scanned: list[Scanned], groups: list[list[Scanned]], train_only: Collection[str], options: PrepareOptions
 ) -> None:
-    """Moves whole groups of near copies from train to val, for each source that has no val of its own."""
+    """Moves whole groups of near copies from train to val, for each source that has no val of its own.
+
+    Each image draws a lot from its content, and a group goes to val if all of its lots are below the fraction. So
+    adding images never moves one from train to val. Only if that leaves too little, as of videos, is val filled up.
+    """
     exempt = {image.source for image in scanned if image.split == "val"} | set(train_only)
     training = Counter(image.source for image in scanned if image.split == "train" and image.source not in exempt)
-    room = Counter({source: min(MAX_VAL_IMAGES, round(fraction * n), n - 1) for source, n in training.items()})
-    for index in rng.permutation(len(groups)):
-        group = groups[index]
+    # A source so small that its share rounds to nothing gives up no image.
+    shares = +Counter({source: round(options.val_fraction * count) for source, count in training.items()})
+    limits = Counter({source: min(MAX_VAL_IMAGES, training[source] - 1) for source in shares})
+    goals = shares & limits
+    # A near copy of a test image would let the test split help to choose the checkpoint.
+    free = [group for group in groups if all(image.split == "train" and image.source in training for image in group)]
+    lots = [[_lot(image, options.seed) for image in group] for group in free]
+    moved: Counter[str] = Counter()
+
+    def move(group: list[Scanned], room: Counter[str]) -> None:
         needed = Counter(image.source for image in group)
-        # A near copy of a test image would let the test split help to choose the checkpoint.
-        if all(image.split == "train" for image in group) and all(room[s] >= n for s, n in needed.items()):
-            room.subtract(needed)
+        if group[0].split == "train" and moved + needed <= moved | room:
+            moved.update(needed)
             for image in group:
                 image.split = "val"
+
+    for index in sorted(range(len(free)), key=lambda index: max(lots[index])):
+        if max(lots[index]) < options.val_fraction:
+            move(free[index], limits)
+    by_lowest_lot = [free[index] for index in sorted(range(len(free)), key=lambda index: min(lots[index]))]
+    short = Counter({source: goal for source, goal in goals.items() if 2 * moved[source] < goal})
+    for group in by_lowest_lot:
+        if len(group) > 1:
+            move(group, short)
+    for group in by_lowest_lot:
+        if not moved[group[0].source]:
+            move(group, goals)
+
+
+def _lot(image: Scanned, seed: int) -> float:
+    """From 0 to 1. Roboflow's copies of one image share theirs."""
+    origin = origin_of(image.key)
+    content = origin.partition("/")[2] if origin else image.picture
+    return xxhash.xxh3_64_intdigest(f"{seed} {content}".encode(errors="replace")) / 2**64
 
 
 def _near_copies_of_train(groups: Collection[list[Scanned]]) -> dict[str, NearCopies]:

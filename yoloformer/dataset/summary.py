@@ -2,7 +2,7 @@
 
 from yoloformer.dataset.manifest import Manifest
 from yoloformer.formats.findings import Cause, Finding
-from yoloformer.formats.record import SPLITS
+from yoloformer.formats.split_names import SPLITS
 from yoloformer.support.errors import first_few
 from yoloformer.support.terminal import Block, Table
 

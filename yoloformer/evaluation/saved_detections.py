@@ -58,7 +58,7 @@ class CocoResult(Struct):
 def read_saved(place: Location) -> Saved:
     if not place.exists():
         raise UserError(
-            f"--detections {place} does not exist. Give a detections.jsonl, a COCO results JSON, or a folder of YOLO text."
+            f"--detections {place} does not exist. Give a detections.jsonl, COCO results, or a folder of YOLO text."
         )
     if not place.is_file():
         ours = place / "detections.jsonl"

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from yoloformer.formats import coco, voc, yolo
+from yoloformer.formats import coco, cvat, label_studio, labelme, voc, yolo
 from yoloformer.formats.listing import Listing, as_posix, suffix_of
-from yoloformer.formats.record import Source, split_named_in
+from yoloformer.formats.record import Source
+from yoloformer.formats.split_names import split_named_in
 from yoloformer.support.errors import UserError
+from yoloformer.support.images import why_unread
 from yoloformer.support.storage import Location
 
 Found = Source | voc.Collection
@@ -33,17 +35,27 @@ def _find(place: Location) -> Sequence[Found]:
     if place.is_file():
         return _find_for_file(place)
     listing = Listing(place)
+    if listing.unread_images and not listing.images:
+        raise UserError(f"{place / listing.unread_images[0]} {why_unread(listing.unread_images[0])}")
     if not listing.images:
         raise UserError(f"{place} holds no images. Give the folder that holds both the images and their labels.")
-    by_format: dict[str, Sequence[Found]] = {"COCO": coco.find(listing), "VOC": voc.find(listing)}
+    cvat_files = cvat.files_in(listing)
+    by_format: dict[str, Sequence[Found]] = {"COCO": coco.find(listing), "VOC": voc.find(listing, set(cvat_files))}
     # A class list alone is no YOLO dataset: labelling tools leave one beside XML too.
     if not any(by_format.values()) or any(map(listing.images_named, listing.annotations_ending(".txt"))):
         by_format["YOLO"] = yolo.find(listing)
     formats = [name for name, found in by_format.items() if found]
+    if not formats:  # a labelling tool's own files often stay beside what was converted from them
+        by_format = {
+            "CVAT": cvat.find(listing, cvat_files),
+            "LabelMe": labelme.find(listing),
+            "Label Studio": label_studio.find(listing),
+        }
+        formats = [name for name, found in by_format.items() if found]
     if not formats:
         raise UserError(
-            f"{place} holds no labels that can be read: VOC XML, COCO JSON, or YOLO text with its classes named in "
-            "a data.yaml, a classes.txt or a .names file."
+            f"{place} holds no labels that can be read: VOC or CVAT XML; COCO, LabelMe or Label Studio JSON; or YOLO "
+            "text with its classes named in a data.yaml, a classes.txt or a .names file."
         )
     if len(formats) > 1:
         raise UserError(
@@ -64,13 +76,16 @@ def _find_for_file(file: Location) -> Sequence[Found]:
     relative = listing.adopt(file)
     found: Sequence[Found] = []
     if suffix == ".json":
-        found = coco.find(listing, only=relative)
+        is_labelme = labelme.MARK.search(listing.start_of(relative))
+        found = label_studio.find(listing, relative) or (
+            labelme.find(listing) if is_labelme else coco.find(listing, relative)
+        )
     elif suffix == ".xml":
-        found = voc.find(listing)
+        found = cvat.find(listing, [relative]) if relative in cvat.files_in(listing) else voc.find(listing)
     elif suffix in (".yaml", ".yml"):
         found = yolo.find(listing, only=relative)
     if not found:
-        raise UserError(f"{file} is not a COCO JSON file, a VOC XML file or a data.yaml with `names`. Give a folder.")
+        raise UserError(f"{file} is not a JSON or XML annotation file, or a data.yaml with `names`. Give a folder.")
     return found
 
 

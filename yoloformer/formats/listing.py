@@ -3,20 +3,24 @@
 import os
 import posixpath
 import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
 from multiprocessing.pool import ThreadPool
+from urllib.parse import unquote
 
 from pyarrow.fs import FileInfo, FileType
 
+from yoloformer.formats.split_names import FolderSplits
 from yoloformer.support import images
 from yoloformer.support.errors import UserError
 from yoloformer.support.storage import Location
 
 ANNOTATION_LIMITS = {".json": 2048, ".xml": 32, ".txt": 64, ".names": 1, ".labels": 1, ".yaml": 1, ".yml": 1}  # MiB
 REMOTE_READS_AT_ONCE = 32
+SNIFFED_BYTES = 65536
 LITTER = ("__MACOSX", "@eaDir")
 
 
@@ -28,16 +32,19 @@ class Listing:
         self._image_suffixes = image_suffixes
         self.images: list[str] = []
         self.annotations: list[str] = []
+        self.unread_images: list[str] = []
         self._oversized: set[str] = set()
         self._stamps: dict[str, int] = {}
         self._walk(root, frozenset())
+        self.images.sort()
+        self.annotations.sort()
 
     def stamp(self, image: str) -> int:
         """Changes when the image is written."""
         return self._stamps[image]
 
-    def annotations_ending(self, *suffixes: str) -> list[str]:
-        return [path for path in self.annotations if path.lower().endswith(suffixes)]
+    def annotations_ending(self, *suffixes: str, folder: str = "") -> list[str]:
+        return [path for path in within(self.annotations, folder) if path.lower().endswith(suffixes)]
 
     def adopt(self, file: Location) -> str:
         """The relative path of a file that the user named, which may lie outside the root."""
@@ -50,6 +57,11 @@ class Listing:
             raise UserError(f"{self.root / path} is larger than the limit of {limit} MiB for such a file. Split it.")
         return self.root / path
 
+    def start_of(self, path: str) -> bytes:
+        """Enough of an annotation file to tell its format by."""
+        with self.root.filesystem.open_input_file((self.root / path).path) as stream:
+            return stream.read(SNIFFED_BYTES)
+
     def read_all(self, paths: list[str]) -> Iterator[bytes]:
         files = map(self.file, paths)
         if self.root.is_local:
@@ -60,8 +72,21 @@ class Listing:
                 yield from pool.map(Location.read_bytes, batch)
 
     def images_named(self, path: str) -> list[str]:
-        """The images, in any folder, with the same stem as `path`."""
-        return self._by_stem.get(comparable(stem_of(path)), [])
+        """The images, in any folder, with the same stem as `path`, which a tool may have percent-encoded."""
+        stem = stem_of(path)
+        return self._by_stem.get(comparable(stem)) or self._by_stem.get(comparable(unquote(stem)), [])
+
+    def has_folder_named(self, name: str) -> bool:
+        """With images in it."""
+        return comparable(name) in self._folder_names
+
+    @cached_property
+    def _folder_names(self) -> set[str]:
+        return {name for folder in set(map(folder_of, self.images)) for name in comparable(folder).split("/")}
+
+    @cached_property
+    def splits(self) -> FolderSplits:
+        return FolderSplits([*self.images, *self.annotations])
 
     @cached_property
     def _by_stem(self) -> dict[str, list[str]]:
@@ -89,6 +114,8 @@ class Listing:
         if suffix in self._image_suffixes:
             self.images.append(path)
             self._stamps[path] = file.size + (file.mtime_ns or 0)
+        elif suffix in images.UNREAD_SUFFIXES:
+            self.unread_images.append(path)
         elif suffix in ANNOTATION_LIMITS:
             self.annotations.append(path)
             if file.size > ANNOTATION_LIMITS[suffix] * 2**20:
@@ -114,6 +141,11 @@ def is_within(path: str, folder: str) -> bool:
     return not folder or path.startswith(folder + "/")
 
 
+def within(paths: list[str], folder: str) -> list[str]:
+    """Those of sorted `paths` that lie below `folder`. "0" follows "/"."""
+    return paths[bisect_left(paths, f"{folder}/") : bisect_left(paths, f"{folder}0")] if folder else paths
+
+
 def comparable(name: str) -> str:
     """macOS stores accents apart from their letters, and neither it nor Windows minds case."""
     return unicodedata.normalize("NFC", name).casefold()
@@ -122,10 +154,3 @@ def comparable(name: str) -> str:
 def as_posix(written: str) -> str:
     """A path as someone wrote it in an annotation, on any system."""
     return posixpath.normpath(written.strip().replace("\\", "/"))
-
-
-def closeness(a: str, b: str) -> tuple[int, int]:
-    """How many folders two paths share at their start, and how many anywhere."""
-    first = a.split("/")[:-1]
-    second = b.split("/")[:-1]
-    return len(os.path.commonprefix([first, second])), len(set(first) & set(second))  # noqa: RUF071

@@ -1,30 +1,24 @@
 """The one record type that every reader produces."""
 
 import math
-import re
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
 
 from msgspec import Struct
 
 from yoloformer.formats.findings import Findings
-from yoloformer.formats.listing import Listing
+from yoloformer.formats.listing import Listing, comparable
+from yoloformer.formats.split_names import Split
 from yoloformer.support.errors import UserError
 
-Split = Literal["train", "val", "test"]
-SPLITS: tuple[Split, ...] = ("train", "val", "test")
 MAX_BOXES_PER_IMAGE = 20_000
-SPLIT_WORDS: dict[str, Split] = {
-    **dict.fromkeys(("train", "training", "trainval"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "minival"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+Box = tuple[float, float, float, float]
 
 
 class Object(Struct, array_like=True, gc=False):
     name: str
-    box: tuple[float, float, float, float]
+    box: Box
     """x0, y0, x1, y1 in continuous 0-based pixels, or in shares of the image if the record is `relative`."""
     difficult: bool = False
     crowd: bool = False
@@ -34,6 +28,8 @@ class Object(Struct, array_like=True, gc=False):
 
 
 class Record(Struct, array_like=True, gc=False):
+    """A source's stored signature is a digest of these, so another field would make every dataset look changed."""
+
     path: str
     """The image, relative to its source's root."""
     split: Split
@@ -58,14 +54,33 @@ class Source:
     has_test_split: bool = False
     classes: list[str] = field(default_factory=list)
     """The classes that it declares, in its own order. Complete once `read` has ended."""
+    declared_apart: set[str] = field(default_factory=set)
+    """Names that differ only in case, and that one of its class lists has as separate classes."""
     category_ids: dict[str, dict[str, str]] = field(default_factory=dict)
     """For each split, COCO's category ids as JSON and their names. Complete once `read` has ended."""
 
+    def declare(self, names: Iterable[str]) -> None:
+        """Takes in one class list."""
+        listed = list(dict.fromkeys(names))
+        self.classes = list(dict.fromkeys([*self.classes, *listed]))
+        spellings = Counter(comparable(name) for name in set(map(tidy, listed)))
+        self.declared_apart |= {tidy(name) for name in listed if spellings[comparable(tidy(name))] > 1}
 
-def split_named_in(path: str) -> Split | None:
-    """The split that a relative path speaks of, by its last such word: `instances_val2017.json`, `valid/images`."""
-    words = re.findall(r"[a-z]+", path.lower())
-    return next((SPLIT_WORDS[word] for word in reversed(words) if word in SPLIT_WORDS), None)
+
+def tidy(name: str) -> str:
+    return " ".join(name.replace("\0", "").split())
+
+
+def turned_bounds(box: Box, radians: float) -> Box:
+    """The upright bounds of `box` once it is turned about its centre."""
+    x0, y0, x1, y1 = box
+    cos = abs(math.cos(radians))
+    sin = abs(math.sin(radians))
+    half_width = (abs(x1 - x0) * cos + abs(y1 - y0) * sin) / 2
+    half_height = (abs(x1 - x0) * sin + abs(y1 - y0) * cos) / 2
+    x = (x0 + x1) / 2
+    y = (y0 + y1) / 2
+    return x - half_width, y - half_height, x + half_width, y + half_height
 
 
 def finite_number(text: str | None, where: str) -> float:

@@ -1,22 +1,34 @@
 """Pascal VOC XML: the devkit's layout, CVAT's and Roboflow's exports, and XML files beside their images."""
 
+import math
 import posixpath
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from lxml import etree
 
 from yoloformer.formats.findings import Cause, Findings
-from yoloformer.formats.listing import Listing, as_posix, closeness, comparable, folder_of, is_within, stem_of
-from yoloformer.formats.record import SPLIT_WORDS, Object, Record, Source, Split, finite_number, split_named_in
+from yoloformer.formats.listing import Listing, as_posix, comparable, folder_of, is_within, stem_of
+from yoloformer.formats.pairing import label_of_own_file, one_label_each, pair
+from yoloformer.formats.record import Box, Object, Record, Source, finite_number, turned_bounds
+from yoloformer.formats.split_names import SPLIT_WORDS, Split
+from yoloformer.formats.xml_files import parse_xml
 from yoloformer.support.errors import UserError
 
 LISTS_FOLDER = "imagesets/main"
 MASK_FOLDERS = ("/SegmentationClass/", "/SegmentationObject/")
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-PARSER = etree.XMLParser(resolve_entities=False, no_network=True, load_dtd=False, remove_comments=True)
+
+
+class Annotation(NamedTuple):
+    file_name: str
+    size: tuple[float, float]
+    objects: list[Object]
+    is_unusable: bool
+    """It has objects, and none has a box."""
 
 
 @dataclass
@@ -38,25 +50,34 @@ class Collection:
 
     def _read(self, beside_a_test_split: bool, findings: Findings) -> Iterator[Record]:
         wanted = self._listed(beside_a_test_split, findings) if self.lists else self._all()
-        annotated = set()
-        for (path, split), data in zip(wanted, self.listing.read_all([path for path, _ in wanted]), strict=True):
-            where = str(self.listing.root / path)
-            root = _parse(data, where)
-            if root.tag != "annotation":
+        paths = list(dict.fromkeys(path for path, _ in wanted))
+        annotations = {}
+        for path, data in zip(paths, self.listing.read_all(paths), strict=True):
+            if annotation := _annotation(data, str(self.listing.root / path), partial(findings.add, file=path)):
+                annotations[path] = annotation
+        labels = [
+            label_of_own_file(self.listing, path, annotation.file_name) for path, annotation in annotations.items()
+        ]
+        images = pair(self.listing, labels)
+        image_of = {path: image for image, path in one_label_each(self.listing, labels, images).items()}
+        for label, image in zip(labels, images, strict=True):
+            if label.file not in image_of:
+                findings.add(Cause.UNCLAIMED_LABELS if image else Cause.MISSING_IMAGE, label.file)
+        for path, split in wanted:
+            if path not in image_of:
                 continue
-            image = self._image_of(path, path) or self._image_of(path, as_posix(root.findtext("filename") or ""))
-            if image is None:
-                findings.add(Cause.MISSING_IMAGE, path)
-                continue
-            annotated.add(image)
-            yield Record(image, split, _objects(root, where, partial(findings.add, Cause.NO_BOX, path)), _size(root))
+            if annotations[path].is_unusable:
+                findings.add(Cause.NO_USABLE_BOX, path)
+            else:
+                yield Record(image_of[path], split, annotations[path].objects, annotations[path].size)
         if not self.lists:
+            annotated = set(image_of.values())
             for image in self.listing.images:
                 if image not in annotated and self._holds(image):
                     findings.add(Cause.NO_ANNOTATION, image)
 
     def _all(self) -> list[tuple[str, Split]]:
-        return [(path, split_named_in(folder_of(path)) or "train") for path in self.files]
+        return [(path, self.listing.splits.of_file(path) or "train") for path in self.files]
 
     def _listed(self, beside_a_test_split: bool, findings: Findings) -> list[tuple[str, Split]]:
         lists = dict(self.lists)
@@ -64,6 +85,7 @@ class Collection:
             lists = {stem: path for stem, path in lists.items() if stem == "trainval" or SPLIT_WORDS[stem] == "test"}
         else:
             lists.pop("trainval", None)
+        stems = Counter(comparable(stem_of(path)) for path in self.files)
         by_name = {comparable(stem_of(path)): path for path in self.files}
         for path in self.files:  # CVAT lists `folder/name` for `Annotations/folder/name.xml`
             by_name[comparable(path[len(self.folder) :].lstrip("/").partition("/")[2][: -len(".xml")])] = path
@@ -72,8 +94,13 @@ class Collection:
             for line in filter(None, map(str.strip, self.listing.file(list_path).read_text().splitlines())):
                 entries = (line, line.rsplit(maxsplit=1)[0], line.split()[0])  # a name may hold spaces
                 names = [comparable(form) for entry in entries for form in (entry, stem_of(as_posix(entry)))]
-                if file := next((by_name[name] for name in names if name in by_name), None):
-                    wanted[file, SPLIT_WORDS[stem]] = None
+                if name := next((name for name in names if name in by_name), None):
+                    if stems[name] > 1 and folder_of(by_name[name][len(self.folder) :].lstrip("/")).count("/"):
+                        raise UserError(
+                            f"{self.listing.root / list_path}: `{line}` could be {by_name[name]}, or an XML file of "
+                            "that name in another folder. Put the folder before the name."
+                        )
+                    wanted[by_name[name], SPLIT_WORDS[stem]] = None
                 else:
                     findings.add(Cause.NO_ANNOTATION, f"{list_path}: {line}")
         for path in sorted(set(self.files) - {path for path, _ in wanted}):
@@ -83,17 +110,8 @@ class Collection:
     def _holds(self, image: str) -> bool:
         return is_within(image, self.folder) and not any(mask in f"/{image}" for mask in MASK_FOLDERS)
 
-    def _image_of(self, annotation: str, name: str) -> str | None:
-        split = split_named_in(folder_of(annotation))
-        candidates = [
-            image
-            for image in self.listing.images_named(name)
-            if self._holds(image) and (split is None or split_named_in(folder_of(image)) in (None, split))
-        ]
-        return max(candidates, key=partial(closeness, annotation), default=None)
 
-
-def find(listing: Listing) -> list[Collection]:
+def find(listing: Listing, other_formats: Container[str] = ()) -> list[Collection]:
     """One collection per folder that has split lists, such as VOC2007 and VOC2012, and one for all other XML."""
     lists: dict[str, dict[str, str]] = defaultdict(dict)
     for path in listing.annotations_ending(".txt"):
@@ -101,22 +119,10 @@ def find(listing: Listing) -> list[Collection]:
             lists[posixpath.dirname(posixpath.dirname(folder_of(path)))][stem_of(path).lower()] = path
     files: dict[str, list[str]] = defaultdict(list)
     for path in listing.annotations_ending(".xml"):
+        if path in other_formats:
+            continue
         files[max((folder for folder in lists if is_within(path, folder)), key=len, default="")].append(path)
     return [Collection(listing, folder, paths, lists.get(folder, {})) for folder, paths in sorted(files.items())]
-
-
-def _parse(data: bytes, where: str) -> etree._Element:
-    try:
-        root = etree.fromstring(data, PARSER)
-    except etree.XMLSyntaxError as error:
-        raise UserError(f"{where} is not well-formed XML: {error.msg}. Mend or remove it.") from None
-    declarations = root.getroottree().docinfo.internalDTD
-    if declarations is not None and declarations.entities():
-        raise UserError(f"{where} declares XML entities, which are not expanded. Write their text in place.")
-    if root.tag.startswith("{"):
-        for element in root.iter(etree.Element):
-            element.tag = etree.QName(element).localname
-    return root
 
 
 def _size(root: etree._Element) -> tuple[float, float]:
@@ -126,21 +132,54 @@ def _size(root: etree._Element) -> tuple[float, float]:
         return 0, 0
 
 
-def _objects(root: etree._Element, where: str, count_boxless: partial[None]) -> list[Object]:
-    objects = []
-    for element in root.iterchildren("object"):
-        fields = {child.tag: child for child in element}  # direct children only: a `part` has a name and box too
-        if "bndbox" not in fields:
-            count_boxless()
-            continue
-        place = f"{where}, line {element.sourceline}"
-        name = fields["name"].text if "name" in fields else None
-        if not name or name.isspace():
-            raise UserError(f"{place}: this object has no <name>. Give it a class, or remove it.")
-        corners = {child.tag: child.text for child in fields["bndbox"]}
-        x0, y0, x1, y1 = (finite_number(corners.get(corner), f"{place}, <{corner}>") for corner in CORNERS)
-        difficult = "difficult" in fields and (fields["difficult"].text or "").strip().lower() in ("1", "1.0", "true")
-        # Corners are 1-based and inclusive. A box that is a line or a point in the file is a slip of the mouse.
-        box = (x0 - 1, y0 - 1, x1, y1) if x1 > x0 and y1 > y0 else (x0, y0, x1, y1)
-        objects.append(Object(name, box, difficult))
-    return objects
+def _annotation(data: bytes, where: str, count: Callable[[Cause], None]) -> Annotation | None:
+    root = parse_xml(data, where)
+    if root.tag != "annotation":
+        return None
+    elements = list(root.iterchildren("object"))
+    objects = [item for element in elements if (item := _object(element, where, count))]
+    return Annotation(as_posix(root.findtext("filename") or ""), _size(root), objects, bool(elements) and not objects)
+
+
+def _object(element: etree._Element, where: str, count: Callable[[Cause], None]) -> Object | None:
+    fields = {child.tag: child for child in element}  # direct children only: a `part` has a name and box too
+    place = f"{where}, line {element.sourceline}"
+    if "robndbox" in fields:  # roLabelImg's
+        x, y, width, height, radians = _numbers(fields["robndbox"], ("cx", "cy", "w", "h", "angle"), place)
+        box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
+    elif "bndbox" in fields:
+        x0, y0, x1, y1 = _numbers(fields["bndbox"], CORNERS, place)
+        box = _upright_box(x0, y0, x1, y1, count)
+        radians = math.radians(_cvat_rotation(fields["attributes"], place)) if "attributes" in fields else 0
+    else:
+        count(Cause.NO_BOX)
+        return None
+    if radians:
+        count(Cause.ROTATED)
+        box = turned_bounds(box, radians)
+    name = fields["name"].text if "name" in fields else None
+    if not name or name.isspace():
+        raise UserError(f"{place}: this object has no <name>. Give it a class, or remove it.")
+    difficult = "difficult" in fields and (fields["difficult"].text or "").strip().lower() in ("1", "1.0", "true")
+    return Object(name, box, difficult)
+
+
+def _numbers(element: etree._Element, tags: tuple[str, ...], place: str) -> list[float]:
+    texts = {child.tag: child.text for child in element}
+    return [finite_number(texts.get(tag), f"{place}, <{tag}>") for tag in tags]
+
+
+def _upright_box(x0: float, y0: float, x1: float, y1: float, count: Callable[[Cause], None]) -> Box:
+    """Corners are 1-based and inclusive. A box that is a line or a point in the file is a slip of the mouse."""
+    if x0 == x1 or y0 == y1:
+        return x0, y0, x1, y1
+    if x1 < x0 or y1 < y0:
+        count(Cause.SWAPPED_CORNERS)
+    return min(x0, x1) - 1, min(y0, y1) - 1, max(x0, x1), max(y0, y1)
+
+
+def _cvat_rotation(attributes: etree._Element, place: str) -> float:
+    for attribute in attributes:
+        if attribute.findtext("name") == "rotation":
+            return finite_number(attribute.findtext("value"), f"{place}, rotation")
+    return 0

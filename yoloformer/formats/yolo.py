@@ -1,20 +1,26 @@
 """YOLO text labels: Ultralytics' and darknet's layouts, and Roboflow's and CVAT's exports."""
 
 import posixpath
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import yaml
 
 from yoloformer.formats.findings import Cause, Findings
-from yoloformer.formats.listing import Listing, as_posix, closeness, comparable, folder_of, is_within, stem_of
-from yoloformer.formats.record import SPLIT_WORDS, Object, Record, Source, Split, finite_number, split_named_in
+from yoloformer.formats.listing import Listing, as_posix, comparable, folder_of, is_within, stem_of, within
+from yoloformer.formats.pairing import Label, export_folder, one_label_each, pair
+from yoloformer.formats.record import Box, Object, Record, Source, finite_number
+from yoloformer.formats.split_names import SPLIT_WORDS, Split, split_named_in
 from yoloformer.support.errors import UserError
 from yoloformer.support.storage import Location
 
 NAME_FILES = (".names", "classes.txt", "_darknet.labels")
 MAX_SHARE = 1.5  # anything further outside the image is a pixel value
+
+Splits = Callable[[], list[tuple[str, Split]]]
+"""Lists each image with its split."""
 
 
 def find(listing: Listing, only: str | None = None) -> list[Source]:
@@ -31,14 +37,33 @@ def find(listing: Listing, only: str | None = None) -> list[Source]:
     sources = []
     for folder, (path, document) in sorted(settings.items()):
         names = names_in_yaml(document["names"], listing.file(path))
-        read = partial(_read, listing, folder, names, partial(_splits_from_yaml, listing, folder, path, document))
-        sources.append(Source("YOLO", listing, read, folder, classes=list(names.values())))
+        splits = partial(_splits_from_yaml, listing, folder, path, document)
+        sources.append(_source(listing, folder, names, splits, has_keypoints="kpt_shape" in document))
         sources[-1].has_test_split = bool(document.get("test"))
-    if sources or not (name_files := listing.annotations_ending(*NAME_FILES)):
+    if sources:
         return sources
-    names = _names_in_lists(listing, name_files)
-    read = partial(_read, listing, "", names, partial(_splits_from_layout, listing))
-    return [Source("YOLO", listing, read, classes=list(names.values()))]
+    for folder, files in _lists_by_export(listing).items():
+        splits = partial(_splits_from_layout, listing, folder)
+        sources.append(_source(listing, folder, _names_in_lists(listing, files), splits))
+    return sources
+
+
+def _source(
+    listing: Listing, folder: str, names: dict[int, str], splits: Splits, has_keypoints: bool = False
+) -> Source:
+    source = Source("YOLO", listing, partial(_read, listing, folder, names, splits, has_keypoints), folder)
+    source.declare(names.values())
+    return source
+
+
+def _lists_by_export(listing: Listing) -> dict[str, list[str]]:
+    """The class lists of each export. A list in a folder of labels or of a split belongs to the folder above."""
+    by_export = defaultdict(list)
+    for path in listing.annotations_ending(*NAME_FILES):
+        by_export[export_folder(listing, path)].append(path)
+    if len(by_export) > 1 and "" not in by_export and all(within(listing.images, folder) for folder in by_export):
+        return dict(sorted(by_export.items()))
+    return {"": [path for paths in by_export.values() for path in paths]} if by_export else {}
 
 
 def read_settings(file: Location) -> dict[str, Any]:
@@ -73,7 +98,7 @@ def _names_in_lists(listing: Listing, files: list[str]) -> dict[int, str]:
 
 
 def _splits_from_yaml(listing: Listing, folder: str, path: str, document: dict[str, Any]) -> list[tuple[str, Split]]:
-    images = [image for image in listing.images if is_within(image, folder)]
+    images = within(listing.images, folder)
     wanted: list[tuple[str, Split]] = []
     for key, value in document.items():
         if key.lower() not in SPLIT_WORDS or value in ("", "null", "~"):
@@ -84,7 +109,7 @@ def _splits_from_yaml(listing: Listing, folder: str, path: str, document: dict[s
             if not found and split == "train":  # exports name val and test folders that they do not hold
                 raise UserError(f"{listing.root / path}: there are no images at `{key}: {entry}`. Mend that line.")
             wanted += [(image, split) for image in found]
-    return sorted(set(wanted)) or _splits_by_folder(images)
+    return sorted(set(wanted)) or _splits_by_folder(listing, images)
 
 
 def _images_at(listing: Listing, images: list[str], home: str, base: str, entry: str) -> list[str]:
@@ -96,7 +121,9 @@ def _images_at(listing: Listing, images: list[str], home: str, base: str, entry:
         if split_named_in(tail) == split_named_in(entry):  # `images` alone would take in every split
             places += [posixpath.normpath(posixpath.join(start, tail)) for start in (home, "")]
     for place in places:
-        if place in listing.annotations:
+        if place in listing.images_named(place):
+            return [place]
+        if place in within(listing.annotations, folder_of(place)):
             return _images_listed(listing, place)
         for spelling in (place, f"/{place}/".replace("/valid/", "/val/"), f"/{place}/".replace("/val/", "/valid/")):
             folder = "" if spelling == "." else comparable(spelling.strip("/"))
@@ -107,68 +134,81 @@ def _images_at(listing: Listing, images: list[str], home: str, base: str, entry:
 
 def _images_listed(listing: Listing, list_path: str) -> list[str]:
     """A line that matches no image comes back as it is, to be counted as missing."""
-    lines = map(as_posix, filter(str.strip, listing.file(list_path).read_text().splitlines()))
-    return [max(listing.images_named(line), key=partial(closeness, line), default=line) for line in lines]
+    lines = [as_posix(line) for line in listing.file(list_path).read_text().splitlines() if line.strip()]
+    images = pair(listing, [Label(list_path, line) for line in lines])
+    return [image or line for image, line in zip(images, lines, strict=True)]
 
 
-def _splits_from_layout(listing: Listing) -> list[tuple[str, Split]]:
-    lists = [path for path in listing.annotations_ending(".txt") if _is_split_list(listing, path)]
+def _splits_from_layout(listing: Listing, folder: str) -> list[tuple[str, Split]]:
+    lists = [path for path in listing.annotations_ending(".txt", folder=folder) if _is_split_list(listing, path)]
     listed = {(image, SPLIT_WORDS[stem_of(path).lower()]) for path in lists for image in _images_listed(listing, path)}
-    return sorted(listed) or _splits_by_folder(listing.images)
+    return sorted(listed) or _splits_by_folder(listing, within(listing.images, folder))
 
 
 def _is_split_list(listing: Listing, path: str) -> bool:
     return stem_of(path).lower() in SPLIT_WORDS and not listing.images_named(path)
 
 
-def _splits_by_folder(images: list[str]) -> list[tuple[str, Split]]:
-    return [(image, split_named_in(folder_of(image)) or "train") for image in images]
+def _splits_by_folder(listing: Listing, images: list[str]) -> list[tuple[str, Split]]:
+    return [(image, listing.splits.of_file(image) or "train") for image in images]
 
 
 def _read(
-    listing: Listing, folder: str, names: dict[int, str], splits: partial[list[tuple[str, Split]]], findings: Findings
+    listing: Listing, folder: str, names: dict[int, str], splits: Splits, has_keypoints: bool, findings: Findings
 ) -> Iterator[Record]:
     wanted = splits()
-    present = {image for image in listing.images if is_within(image, folder)}
+    present = set(within(listing.images, folder))
     labels = _label_files(listing, folder, findings)
-    if not any(image in labels for image, _ in wanted):
+    labelled_splits = {split for image, split in wanted if image in labels}
+    if not labelled_splits:
         raise UserError(f"No image in {listing.root / folder} has a label file. `a.jpg` needs an `a.txt`.")
     for image in sorted(present - {image for image, _ in wanted}):
         findings.add(Cause.UNLISTED, image)
+    repeating = _folders_that_repeat(present, labels)
     contents = listing.read_all([labels[image] for image, _ in wanted if image in labels])
     for image, split in wanted:
         if image in labels:
-            objects = _objects(next(contents), labels[image], listing.root, names, findings)
+            count = partial(findings.add, file=labels[image])
+            objects = _objects(next(contents), listing.root / labels[image], names, has_keypoints, count)
             yield Record(image, split, objects, relative=True)
-        elif image in present:
+        elif image not in present:
+            findings.add(Cause.MISSING_IMAGE, image)
+        elif split != "train" and split not in labelled_splits:
+            findings.add(Cause.UNLABELLED_SPLIT, image)
+        elif folder_of(image) in repeating:
+            findings.add(Cause.NO_ANNOTATION, image)  # a mask or a visualization is no background
+        else:
             findings.add(Cause.NO_LABEL_FILE, image)
             yield Record(image, split, [], relative=True)
-        else:
-            findings.add(Cause.MISSING_IMAGE, image)
+
+
+def _folders_that_repeat(images: set[str], labels: dict[str, str]) -> set[str]:
+    """Those without any label, most of whose images have the name of a labelled one."""
+    labelled_folders = set(map(folder_of, labels))
+    labelled_stems = {comparable(stem_of(image)) for image in labels}
+    balance: Counter[str] = Counter()
+    for image in images:
+        if folder_of(image) not in labelled_folders:
+            balance[folder_of(image)] += 1 if comparable(stem_of(image)) in labelled_stems else -1
+    return set(+balance)
 
 
 def _label_files(listing: Listing, folder: str, findings: Findings) -> dict[str, str]:
-    """Each image's label file: the nearest one of its stem, outside other splits."""
-    labels: dict[str, str] = {}
-    for path in listing.annotations_ending(".txt"):
-        if not is_within(path, folder):
-            continue
-        split = split_named_in(folder_of(path))
-        images = [
-            i for i in listing.images_named(path) if split is None or split_named_in(folder_of(i)) in (None, split)
-        ]
-        nearest = max((closeness(path, image) for image in images), default=None)
-        for image in (image for image in images if closeness(path, image) == nearest):
-            labels[image] = max(labels.get(image, path), path, key=partial(closeness, image))
+    """Each image's label file."""
+    paths = listing.annotations_ending(".txt", folder=folder)
+    labels = [Label(path, stem_of(path), listing.splits.of_file(path)) for path in paths]
+    files = one_label_each(listing, labels, pair(listing, labels))
+    for path in sorted(set(paths) - set(files.values())):
         is_other_text = path.lower().endswith(NAME_FILES) or "readme" in path.lower() or _is_split_list(listing, path)
-        if not images and not is_other_text:
+        if not is_other_text:
             findings.add(Cause.UNCLAIMED_LABELS, path)
-    return labels
+    return files
 
 
-def _objects(data: bytes, path: str, root: Location, names: dict[int, str], findings: Findings) -> list[Object]:
+def _objects(
+    data: bytes, file: Location, names: dict[int, str], has_keypoints: bool, count: Callable[[Cause], None]
+) -> list[Object]:
     objects = []
-    file = root / path
     for number, line in enumerate(data.decode("utf-8-sig", errors="replace").splitlines(), 1):
         if not (cells := line.split()):
             continue
@@ -176,17 +216,33 @@ def _objects(data: bytes, path: str, root: Location, names: dict[int, str], find
         index, *values = (finite_number(cell, where) for cell in cells)
         if not index.is_integer() or int(index) not in names:
             raise UserError(f"{where}: class {cells[0]} is not among the {len(names)} names, which count from 0.")
-        if len(values) == 5:
-            findings.add(Cause.CONFIDENCE_COLUMN, path)
-            values.pop()
-        if len(values) < 4 or len(values) % 2:
-            raise UserError(f"{where}: expected a class and a box's four numbers, or a class and a polygon's points.")
-        if max(map(abs, values)) > MAX_SHARE:
-            raise UserError(f"{where}: {max(values, key=abs):g} looks like pixels. Divide by the image's size.")
-        if len(values) == 4:
-            x, y, width, height = values
-            box = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
-        else:
-            box = (min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2]))
-        objects.append(Object(names[int(index)], box))
+        if has_keypoints or _has_visibility_flags(values):
+            values = values[:4]
+        elif len(values) == 5 or (len(values) == 6 and _is_tracked_box(cells[-1], values)):
+            count(Cause.CONFIDENCE_COLUMN)
+            values = values[:4]
+        objects.append(Object(names[int(index)], _box(values, where)))
     return objects
+
+
+def _has_visibility_flags(values: list[float]) -> bool:
+    """A pose line without `kpt_shape`: after the box, each keypoint is x, y, and 0, 1 or 2."""
+    return len(values) >= 7 and len(values) % 3 == 1 and set(values[6::3]) <= {0, 1, 2}
+
+
+def _is_tracked_box(last_cell: str, values: list[float]) -> bool:
+    """A box, its confidence and its track's id, and not a triangle: the id is a whole number, and the box fits."""
+    x, y, width, height, _, track = values
+    fits = abs(x - 0.5) + width / 2 <= 0.51 and abs(y - 0.5) + height / 2 <= 0.51
+    return fits and (track > MAX_SHARE or last_cell == "1")
+
+
+def _box(values: list[float], where: str) -> Box:
+    if len(values) < 4 or len(values) % 2:
+        raise UserError(f"{where}: expected a class and a box's four numbers, or a class and a polygon's points.")
+    if max(map(abs, values)) > MAX_SHARE:
+        raise UserError(f"{where}: {max(values, key=abs):g} looks like pixels. Divide by the image's size.")
+    if len(values) > 4:
+        return min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
+    x, y, width, height = values
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
