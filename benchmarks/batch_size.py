@@ -25,7 +25,10 @@ from yoloformer.training.worker import start_worker
 IMAGE_SIZE = 96
 EPOCHS = {"scratch": 5, "finetune": 3}
 EMA_SHARES = (0, 0.05, 0.2)
-ROWS = ("16,1,0.05", "64,1,0.05", "64,2,0.05", "64,4,0.05", "256,1,0.05", "256,2,0.05", "256,4,0.05", "256,16,0.05")
+ROWS = {
+    "scratch": ("16,1,0.05", "64,1,0.05", "64,2,0.05", "256,1,0.05", "256,2,0.05", "256,4,0.05", "256,4,0.2"),
+    "finetune": ("16,1,0.05", "64,1,0.05", "64,2,0.1", "256,1,0.05", "256,2,0.2", "256,4,0.2"),
+}
 
 
 def measure(recipe: str, row: str, dataset: Dataset, out: Location) -> None:
@@ -54,12 +57,12 @@ def measure(recipe: str, row: str, dataset: Dataset, out: Location) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe", choices=EPOCHS)
-    parser.add_argument("rows", nargs="*", default=ROWS, metavar="BATCH,MULTIPLE,WARMUP")
+    parser.add_argument("rows", nargs="*", metavar="BATCH,MULTIPLE,WARMUP")
     arguments = parser.parse_args()
     with workspace() as folder:
         yoloformer("prepare", sample("voc2007-256"), "--out", folder / "data", "--image-size", IMAGE_SIZE)
         print("recipe    batch  rates warm-up  steps    loss  val mAP50 with an EMA over", *EMA_SHARES, flush=True)
-        for row in arguments.rows:
+        for row in arguments.rows or ROWS[arguments.recipe]:
             measure(arguments.recipe, row, Dataset.open(folder / "data"), Location.of(folder / row))
 
 

@@ -42,8 +42,10 @@ def main() -> None:
             summary = json.loads(yoloformer("inspect", work / f"{number}", "--json").output)
             splits = [summary["splits"][split] for split in ("train", "val", "test")]
             findings = {cause: finding["count"] for cause, finding in summary["findings"].items()}
-            for leaked in summary["findings"].get("leaked", {}).get("files", []):
-                del tally[next(key for key in tally if "train" in key and key.endswith(f"/{Path(leaked).stem}"))]
+            for cause, from_train in (("leaked", True), ("split_repeats_train", False)):
+                for file in summary["findings"].get(cause, {}).get("files", []):
+                    namesakes = [key for key in tally if key.endswith(f"/{Path(file).stem}")]
+                    del tally[next(key for key in namesakes if ("train" in key) == from_train)]
             ours = sum(s["images"] for s in splits), sum(s["boxes"] for s in splits) + findings.get("empty_box", 0)
             agreed &= ours == (len(tally), sum(tally.values()))
             counts = ", ".join(f"{split['images']}/{split['boxes']}" for split in splits)

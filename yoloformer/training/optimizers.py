@@ -57,7 +57,7 @@ class Optimizers:
     def state(self) -> dict[str, Tensor]:
         """Keyed by `parameter name/slot`. The tensors are the optimizers' own, so that loading can fill them.
 
-        PyTorch's `get_optimizer_state_dict` gives the same, but imports all of distributed checkpointing for it.
+        PyTorch's `get_optimizer_state_dict` gives the same, and takes far longer.
         """
         return {
             f"{name}/{slot}": value
