@@ -225,7 +225,7 @@ def test_a_video_comes_out_annotated_frame_for_frame(trained, detector, shapes, 
     outcome = cli("predict", trained, tmp_path / "in/*", "--out", tmp_path / "out", "--confidence", 0.1)
     assert "in 27 images, and skipped 1" in outcome.out
     given, drawn = (list(read_video(Location.of(tmp_path / f"{f}/clip 100%d.mp4"))) for f in ("in", "out"))
-    assert [line["frame"] for line in lines(tmp_path / "out")] == list(range(27)) and drawn[-1][1:] == (12.5, 27)
+    assert [line["frame"] for line in lines(tmp_path / "out")] == list(range(27)) and drawn[-1][1:] == (26, 12.5, 27)
     assert_same_detections(lines(tmp_path / "out")[9]["detections"], detector(given[9][0], 0.1).as_json()["detections"])
     assert np.abs(drawn[9][0].astype(int) - given[9][0]).max() > 100
 

@@ -1,12 +1,14 @@
 """Deep pixels, fourth bands and damaged videos, the same in `prepare` and in prediction."""
 
 import re
+import struct
+import zlib
 
 import cv2
 import numpy as np
 import pytest
 from files import CAT_BOX, HEIGHT, WIDTH, encoded, picture, write, write_image, write_voc
-from PIL import Image
+from PIL import ExifTags, Image
 from test_inference import lines
 
 import yoloformer
@@ -61,6 +63,16 @@ def test_deep_colours_keep_their_order_and_a_hot_pixel_dims_nothing():
     values[0, 0] = 60000
     from_file = pixels_of(cv2.imencode(".png", values[..., ::-1])[1].tobytes())
     assert from_file[30, 20].tolist() == [255, 0, 0] and np.array_equal(from_file, pixels_of(values))
+
+
+def test_a_deep_colour_png_is_turned_by_its_exif_tag():
+    values = scene(200, 4000, np.uint16, [3])
+    plain = cv2.imencode(".png", values)[1].tobytes()
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6
+    chunk = b"eXIf" + tags.tobytes().removeprefix(b"Exif\0\0")
+    tagged = plain[:33] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + plain[33:]
+    assert np.array_equal(pixels_of(tagged), np.rot90(pixels_of(plain), -1))
 
 
 @pytest.mark.parametrize("kind", ["TIFF", "PNG"])

@@ -37,7 +37,7 @@ def _range_to_show(values: np.ndarray) -> tuple[float, float]:
     valid = values[np.isfinite(values) & (values > NO_DATA_AT_OR_BELOW)]
     if not valid.size:
         return 0, full
-    sample = valid[:: 1 + valid.size // SAMPLED_VALUES]
+    sample = valid[:: 1 + 3 * (valid.size // (3 * SAMPLED_VALUES))]  # a step that meets every band
     signal = sample[(sample != 0) & (sample != full)]
     low, high = np.percentile(signal, [CLIPPED_PERCENT, 100 - CLIPPED_PERCENT]) if signal.size else (0, 0)
     if low == high:  # a flat ground, on which the few other pixels are all there is to see
