@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import ray
-from files import write
+from files import picture, write
 from servers import ROOT
 from test_inference import assert_same_detections
 
@@ -38,9 +38,10 @@ def exported(trained, shapes, tmp_path_factory):
 @pytest.mark.parametrize("size", [None, 96])
 def test_a_float_export_finds_what_pytorch_finds(trained, exported, shapes, name, size):
     photo = decode_stored(next(shapes.rows("test")).image)
-    pictures = [photo, np.zeros((80, 80, 3), np.uint8), resize(photo, 100, 100), resize(photo, 640, 360)]
+    nothing = np.asarray(picture(0, 80, 80))  # not blank, where rounding would decide between equal boxes
+    pictures = [photo, nothing, resize(photo, 100, 100), resize(photo, 640, 360)]
     ours, theirs = (Detector.load(model, image_size=size) for model in (trained, exported / name))
-    for batch in (*([picture] for picture in pictures), pictures[2:]):
+    for batch in (*([one] for one in pictures), pictures[2:]):
         for one, other in zip(ours.detect(batch, 0.05), theirs.detect(batch, 0.05), strict=True):
             assert_same_detections(one.as_json()["detections"], other.as_json()["detections"], pixels=0.05)
     assert len(theirs(photo, 0.05))

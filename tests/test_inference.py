@@ -48,8 +48,13 @@ def lines(out):
 
 
 def assert_same_detections(one, other, pixels=0.02):
-    assert [d["label"] for d in one] == [d["label"] for d in other]
-    np.testing.assert_allclose([d["box"] for d in one], [d["box"] for d in other], atol=pixels)
+    """In any order, since rounding swaps scores that are all but equal."""
+    assert sorted(d["label"] for d in one) == sorted(d["label"] for d in other)
+    for ours in one:
+        same = [theirs for theirs in other if theirs["label"] == ours["label"]]
+        nearest = min(same, key=lambda theirs: np.abs(np.subtract(theirs["box"], ours["box"])).max())
+        assert nearest["box"] == pytest.approx(ours["box"], abs=pixels)
+        assert nearest["score"] == pytest.approx(ours["score"], abs=1e-4)
 
 
 def test_the_api_imports_neither_ray_nor_mlflow(trained, photos):
