@@ -112,8 +112,8 @@ def test_a_bad_ending_is_raised_and_not_returned(shapes, trained, tmp_path, monk
     with pytest.raises(yoloformer.Diverged, match=r"--optimizer\.lr"):
         yoloformer.train(shapes, out=tmp_path / "a", epochs=9, optimizer={"name": "sgd", "lr": 1e30}, **TINY)
     with pytest.raises(yoloformer.BelowThreshold) as below:
-        yoloformer.evaluate(shapes, model=trained, iou=0.8, fail_under=0.99)
-    assert below.value.scores.iou == 0.8 and below.value.scores.voc < 0.99
+        yoloformer.evaluate(shapes, model=trained, iou=0.95, fail_under=0.99)
+    assert below.value.scores.iou == 0.95 and below.value.scores.voc < 0.99
     step = Trainer.step
 
     def interrupting(trainer, batches, number, *rest):

@@ -14,7 +14,7 @@ from yoloformer.support.siblings import import_ours
 COMMANDS = {
     "demo": ("pipelines.commands.demo", "Draw two small datasets, merge them, train, score and predict"),
     "download": ("yoloformer.commands.download", "Fetch and unpack the official VOC or COCO archives"),
-    "prepare": ("pipelines.commands.prepare", "Merge VOC, COCO and YOLO folders into one dataset"),
+    "prepare": ("pipelines.commands.prepare", "Merge folders of labelled images into one dataset"),
     "inspect": ("yoloformer.commands.inspect", "Show what a dataset holds, and what is wrong with it"),
     "train": ("pipelines.commands.train", "Train a detector, or resume a run"),
     "eval": ("yoloformer.commands.evaluate", "Score a model or saved detections on a dataset"),

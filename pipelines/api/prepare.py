@@ -27,7 +27,7 @@ def prepare(
     engine: Engine = "auto",
     **settings: Unpack[PrepareKeywords],
 ) -> Dataset:
-    """Merges folders of VOC, COCO or YOLO labels into one dataset. It does nothing if `out` already holds that.
+    """Merges folders of labelled images into one dataset. It does nothing if `out` already holds that.
 
     `train_only` sources are all training data. `classes` is a list of names, "voc" or "all", and `rename` maps old
     names to new ones. `replace` replaces another dataset at `out`.
