@@ -87,7 +87,9 @@ def test_the_docs_script_needs_nothing_of_ours(trained, exported, shapes, tmp_pa
     command = [sys.executable, "-c", blocked + "runpy.run_path(sys.argv[0], run_name='__main__')", script]
     output = subprocess.check_output([*command, exported / "nms.onnx", tmp_path / "photo.png"], text=True)
     assert len(expected)
-    assert_same_detections(list(map(json.loads, output.splitlines())), expected.as_json()["detections"], pixels=0.5)
+    found = list(map(json.loads, output.splitlines()))
+    # The script resizes in floats and OpenCV in fixed point, so their pixels differ by a level.
+    assert_same_detections(found, expected.as_json()["detections"], pixels=0.5, score=5e-3)
 
 
 def test_the_check_refuses_an_export_that_computes_something_else(trained, exported):

@@ -47,14 +47,14 @@ def lines(out):
     return [json.loads(line) for line in (out / "detections.jsonl").read_text().splitlines()]
 
 
-def assert_same_detections(one, other, pixels=0.02):
+def assert_same_detections(one, other, pixels=0.02, score=1e-4):
     """In any order, since rounding swaps scores that are all but equal."""
     assert sorted(d["label"] for d in one) == sorted(d["label"] for d in other)
     for ours in one:
         same = [theirs for theirs in other if theirs["label"] == ours["label"]]
         nearest = min(same, key=lambda theirs: np.abs(np.subtract(theirs["box"], ours["box"])).max())
         assert nearest["box"] == pytest.approx(ours["box"], abs=pixels)
-        assert nearest["score"] == pytest.approx(ours["score"], abs=1e-4)
+        assert nearest["score"] == pytest.approx(ours["score"], abs=score)
 
 
 def test_the_api_imports_neither_ray_nor_mlflow(trained, photos):
