@@ -14,7 +14,7 @@ from msgspec import Struct
 from yoloformer.formats.coco import decode_json
 from yoloformer.formats.entries import Entry, bounds, records_of
 from yoloformer.formats.findings import Cause, Findings
-from yoloformer.formats.listing import Listing, as_posix, suffix_of
+from yoloformer.formats.listing import Listing, as_posix, name_of, suffix_of
 from yoloformer.formats.pairing import Label
 from yoloformer.formats.record import Box, Object, Record, Source
 from yoloformer.formats.split_names import split_named_in
@@ -67,7 +67,7 @@ def _is_an_export(start: bytes) -> bool:
 
 
 def _read(listing: Listing, paths: list[str], findings: Findings) -> Iterator[Record]:
-    by_upload_name = {_as_uploaded(image.rpartition("/")[2]): image.rpartition("/")[2] for image in listing.images}
+    by_upload_name = {_as_uploaded(name_of(image)): name_of(image) for image in listing.images}
     entries = []
     for path in paths:
         file = listing.file(path)
@@ -75,7 +75,7 @@ def _read(listing: Listing, paths: list[str], findings: Findings) -> Iterator[Re
             where = f"{file}: task {task.get('id')}"
             name = _image_name(task, where)
             if not listing.images_named(name):
-                name = by_upload_name.get(UPLOAD_PREFIX.sub("", name.rpartition("/")[2]), name)
+                name = by_upload_name.get(UPLOAD_PREFIX.sub("", name_of(name)), name)
             try:
                 regions = _regions(task)
             except msgspec.ValidationError as error:

@@ -126,9 +126,13 @@ def suffix_of(path: str) -> str:
     return path[path.rfind(".") :].lower()
 
 
+def name_of(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
 def stem_of(path: str) -> str:
     """The file's name, less an image's or annotation's extension. Any other dot is part of the stem."""
-    name = path.rpartition("/")[2]
+    name = name_of(path)
     suffix = suffix_of(name)
     return name[: -len(suffix)] if suffix in images.SUFFIXES or suffix in ANNOTATION_LIMITS else name
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 from weakref import WeakKeyDictionary
 
-from yoloformer.formats.listing import Listing, comparable, folder_of, is_within, stem_of, within
+from yoloformer.formats.listing import Listing, comparable, folder_of, is_within, name_of, stem_of, within
 from yoloformer.formats.split_names import SPLIT_WORDS, Split
 from yoloformer.support.errors import UserError
 
@@ -75,14 +75,14 @@ def label_of_own_file(listing: Listing, path: str, file_name: str) -> Label:
     """For a file that labels one image. Its stem counts first, since the name inside it is often stale."""
     stem = stem_of(path)
     agrees = _stem(file_name) == comparable(stem)
-    name = file_name.rpartition("/")[2] if agrees or not listing.images_named(path) else stem
+    name = name_of(file_name) if agrees or not listing.images_named(path) else stem
     return Label(path, name, listing.splits.of_file(path))
 
 
 def export_folder(listing: Listing, path: str) -> str:
     """The folder above an annotation file's folders of labels and splits. Each export has its own."""
     folder = folder_of(path)
-    while folder and (comparable(folder.rpartition("/")[2]) in LABEL_FOLDERS or listing.splits.of_folder(folder)):
+    while folder and (comparable(name_of(folder)) in LABEL_FOLDERS or listing.splits.of_folder(folder)):
         folder = folder_of(folder)
     return folder
 
@@ -157,7 +157,7 @@ class _Finder:
 
     def _elsewhere(self, label: Label, own: Subset, namesakes: list[str], at_home: list[str]) -> list[str]:
         """The namesakes in the nearest folder above the label that has any."""
-        if at_home and stem_of(label.name) == label.name.rpartition("/")[2]:  # no other could have a better name
+        if at_home and stem_of(label.name) == name_of(label.name):  # no other could have a better name
             return at_home
         for folder in _folders_above(label.file):
             images = self._allowed(label, own, within(namesakes, folder))
@@ -212,8 +212,8 @@ def _folders_above(path: str) -> Iterator[str]:
 
 
 def _has_name(image: str, name: str) -> bool:
-    file_name = name.rpartition("/")[2]
-    return comparable(image.rpartition("/")[2]) in (comparable(file_name), comparable(unquote(file_name)))
+    file_name = name_of(name)
+    return comparable(name_of(image)) in (comparable(file_name), comparable(unquote(file_name)))
 
 
 def _is_derived(image: str) -> bool:
@@ -225,7 +225,7 @@ def _stem(path: str) -> str:
 
 
 def _parent(path: str) -> str:
-    return comparable(folder_of(path).rpartition("/")[2])
+    return comparable(name_of(folder_of(path)))
 
 
 def _own_subset(label: Label) -> Subset:
